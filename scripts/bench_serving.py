@@ -15,7 +15,8 @@ import psutil
 import tvmtc
 from tvmtc.compat.core import tvm
 from tvmtc.compat.machine import DEVICE
-from tvmtc.exporting import buckets, feeds
+from tvmtc.exporting import feeds
+from tvmtc.exporting.running import buckets
 from tvmtc.precision.agreement import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE, Measure
 from tvmtc.toolchain import driver
 from tvmtc.tuning.measure import device, timing

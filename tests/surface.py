@@ -19,7 +19,7 @@ RECORD = Path(__file__).parent / "data/surface.txt"
 #: What the classes offer besides their constructors.
 METHODS = {
     "tvmtc.kernels.outside": tuple(f"Template.{x}" for x in ("declines", "settings", "objection", "emit", "pack")),
-    "tvmtc.exporting.runtime": (
+    "tvmtc.exporting.running.runtime": (
         "Model.__call__",
         "Model.bind",
         "Model.context",
@@ -27,7 +27,7 @@ METHODS = {
         "Bound.launch",
         "Bound.bench",
     ),
-    "tvmtc.exporting.context": ("Context.__call__",),
+    "tvmtc.exporting.running.context": ("Context.__call__",),
 }
 #: The other modules that they import from, with the functions that they call, and then any other names.
 PATHS = {

@@ -10,7 +10,8 @@ import pytest
 import tvmtc
 from tests import surface
 from tests.runs import logged_rows
-from tvmtc.exporting import calibration, manifest
+from tvmtc.exporting import manifest
+from tvmtc.exporting.building import calibration
 from tvmtc.graph.load import load_model
 from tvmtc.record import origin
 from tvmtc.record.folder import RunFolder

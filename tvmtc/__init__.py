@@ -17,7 +17,7 @@ _HOMES = {
     "api.targets": ("cards",),
     "api.tuning": ("doctor", "tune"),
     "errors": ("UserError",),
-    "exporting.runtime": ("Model",),
+    "exporting.running.runtime": ("Model",),
     "kernels.outside": ("Template", "register_template"),
     "workload.conv": ("Conv",),
 }

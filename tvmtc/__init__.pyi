@@ -24,7 +24,7 @@ from tvmtc.api.targets import cards as cards
 from tvmtc.api.tuning import doctor as doctor
 from tvmtc.api.tuning import tune as tune
 from tvmtc.errors import UserError as UserError
-from tvmtc.exporting.runtime import Model as Model
+from tvmtc.exporting.running.runtime import Model as Model
 from tvmtc.kernels.outside import Template as Template
 from tvmtc.kernels.outside import register_template as register_template
 from tvmtc.workload.conv import Conv as Conv

@@ -10,9 +10,9 @@ from tests.graph import on_cpu
 from tests.graph.builders import node
 from tvmtc.errors import UserError
 from tvmtc.exporting import feeds, reference
-from tvmtc.exporting.accuracy import Accuracy
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.manifest import TensorSpec
-from tvmtc.exporting.source import Source
 from tvmtc.graph.load import load
 from tvmtc.graph.plan import plan
 from tvmtc.rewrite.cast import cast

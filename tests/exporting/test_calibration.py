@@ -8,10 +8,10 @@ import pytest
 from tests.exporting.models import planned, tiny_resnet
 from tests.graph import on_cpu
 from tvmtc.errors import UserError
-from tvmtc.exporting import calibration
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.choose import Chooser
-from tvmtc.exporting.source import Source
+from tvmtc.exporting.building import calibration
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.choose import Chooser
+from tvmtc.exporting.building.source import Source
 from tvmtc.graph.load import load, load_model
 from tvmtc.graph.model import Origin
 from tvmtc.graph.plan import plan

@@ -7,7 +7,7 @@ import pytest
 from tests.cases import candidate_of
 from tests.runs import instant_builders
 from tvmtc.errors import UserError
-from tvmtc.exporting.choose import Chooser
+from tvmtc.exporting.building.choose import Chooser
 from tvmtc.kernels.catalogue import plans
 from tvmtc.record import log, winners
 from tvmtc.record.folder import RunFolder

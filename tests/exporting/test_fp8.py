@@ -11,7 +11,8 @@ from tests.exporting.models import planned, tiny_resnet, weights
 from tests.graph import on_cpu
 from tests.graph.passes.test_integers import Net
 from tvmtc.errors import UserError
-from tvmtc.exporting import calibration, manifest
+from tvmtc.exporting import manifest
+from tvmtc.exporting.building import calibration
 from tvmtc.graph.load import load
 from tvmtc.graph.plan import plan
 from tvmtc.precision.assess import assess

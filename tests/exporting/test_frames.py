@@ -9,7 +9,8 @@ from tests.exporting.models import weights, write_onnx
 from tests.graph.builders import node
 from tvmtc.api.libraries import export
 from tvmtc.errors import UserError
-from tvmtc.exporting import frames, manifest, reference
+from tvmtc.exporting import manifest, reference
+from tvmtc.exporting.building import frames
 from tvmtc.graph import reference as in_numpy
 from tvmtc.graph.load import load
 from tvmtc.precision.images import Preprocessing

@@ -9,7 +9,8 @@ import pytest
 from tests.exporting.models import write_onnx
 from tests.graph import on_cpu
 from tests.graph.builders import node
-from tvmtc.exporting import locality, manifest, reference
+from tvmtc.exporting import manifest, reference
+from tvmtc.exporting.building import locality
 from tvmtc.graph.load import load, load_model
 from tvmtc.graph.model import Origin
 from tvmtc.graph.plan import plan

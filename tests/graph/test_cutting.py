@@ -14,7 +14,7 @@ from tests.graph import on_cpu
 from tests.graph.builders import dynamic_tflite, node, save
 from tvmtc.errors import UserError
 from tvmtc.exporting import reference
-from tvmtc.exporting.origin import model_of
+from tvmtc.exporting.building.origin import model_of
 from tvmtc.graph.advice import plan_or_advise
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.load import load, load_model

@@ -12,8 +12,8 @@ from tests.graph.builders import node
 from tests.precision.assessing import CONV, X, assessed, normal
 from tvmtc.errors import UserError
 from tvmtc.exporting import reference
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.source import Source
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.source import Source
 from tvmtc.graph.load import load
 from tvmtc.graph.plan import plan
 from tvmtc.precision.agreement import error_of

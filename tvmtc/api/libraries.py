@@ -19,7 +19,7 @@ from tvmtc.api.arguments import (
     warn,
 )
 from tvmtc.api.runs import folder_of
-from tvmtc.exporting import run as exporting
+from tvmtc.exporting.building import run as exporting
 from tvmtc.exporting.manifest import Manifest
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.load import load_model, traced
@@ -91,7 +91,7 @@ def _given(source: File | Report | Code, example_inputs: Any) -> Path | Network:
 
 def relax_pass(run: File | Report | None = None, *, target: str | None = None, dtype: str | None = None) -> Any:
     """A TVM module pass that puts a run's kernels, or logged or predicted ones, into Relax functions."""
-    from tvmtc.exporting.relax_pass import use_tuned_kernels  # this loads TVM
+    from tvmtc.exporting.building.relax_pass import use_tuned_kernels  # this loads TVM
 
     folder = None if run is None else folder_of(run)
     return use_tuned_kernels(exporting.target_of(folder, target), folder, full_dtype(dtype))

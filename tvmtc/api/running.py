@@ -10,9 +10,11 @@ import numpy as np
 
 from tvmtc.api.arguments import Code, File, is_from_pytorch, require_numbers, texts
 from tvmtc.errors import UserError
-from tvmtc.exporting import buckets, feeds, frames, manifest, overflow
+from tvmtc.exporting import feeds, manifest
 from tvmtc.exporting import reference as references
-from tvmtc.exporting.runtime import Model
+from tvmtc.exporting.building import frames
+from tvmtc.exporting.running import buckets, overflow
+from tvmtc.exporting.running.runtime import Model
 from tvmtc.graph.load import traced
 from tvmtc.precision.agreement import Agreement
 from tvmtc.precision.images import Numbers, Preprocessing

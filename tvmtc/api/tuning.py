@@ -19,7 +19,7 @@ from tvmtc.api.arguments import (
     warn,
 )
 from tvmtc.api.models import tasks
-from tvmtc.exporting.source import obstacle
+from tvmtc.exporting.building.source import obstacle
 from tvmtc.kernels.candidate import ANSOR, METASCHEDULE, STRATEGIES, USER
 from tvmtc.record.report import Report
 from tvmtc.tuning import run

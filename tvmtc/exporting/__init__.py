@@ -1,1 +1,1 @@
-"""A whole model as one library: its plan of kernels, building that, and running the result."""
+"""A whole model as one library. Building one and running one share only its manifest, and inputs and references."""

@@ -23,10 +23,11 @@ from tests.processes import until
 from tests.runs import contents
 from tests.test_compatibility import unpack
 from tvmtc.errors import UserError
-from tvmtc.exporting import buckets, feeds, manifest, reference
+from tvmtc.exporting import feeds, manifest, reference
 from tvmtc.exporting.deploying import folder as folders
 from tvmtc.exporting.deploying import triton
 from tvmtc.exporting.manifest import Batches, TensorSpec
+from tvmtc.exporting.running import buckets
 from tvmtc.toolchain import nvrtc
 from tvmtc.workload.cards import CARDS
 

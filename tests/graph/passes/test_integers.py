@@ -12,8 +12,8 @@ from tests.graph import on_cpu
 from tests.graph.builders import node
 from tvmtc.errors import UserError
 from tvmtc.exporting import reference
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.source import Source
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.source import Source
 from tvmtc.graph.load import load
 from tvmtc.workload.cards import CARDS
 

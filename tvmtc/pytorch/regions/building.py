@@ -9,11 +9,11 @@ import msgspec
 
 from tvmtc import paths
 from tvmtc.errors import UserError
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.choose import Chooser
-from tvmtc.exporting.flat import Flat, flatten
-from tvmtc.exporting.source import Source
-from tvmtc.exporting.work import Export
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.choose import Chooser
+from tvmtc.exporting.building.flat import Flat, flatten
+from tvmtc.exporting.building.source import Source
+from tvmtc.exporting.building.work import Export
 from tvmtc.graph.ir import Graph
 from tvmtc.pytorch.journal import Decision
 from tvmtc.pytorch.settings import Settings

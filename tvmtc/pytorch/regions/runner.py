@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUevent_flags, CUstream_flags
 
 from tvmtc import paths
 from tvmtc.compat.core import tvm_ffi
-from tvmtc.exporting.flat import Argument, Call, Flat
+from tvmtc.exporting.building.flat import Argument, Call, Flat
 from tvmtc.pytorch import cuda
 from tvmtc.pytorch.regions.finding import Spec
 from tvmtc.pytorch.views import View, swap_stream

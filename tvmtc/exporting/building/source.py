@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tvmtc.errors import UserError
-from tvmtc.exporting import calibration, locality
-from tvmtc.exporting.accuracy import Accuracy, Verdict
-from tvmtc.exporting.choose import Wanted
-from tvmtc.exporting.frames import taking
+from tvmtc.exporting.building import calibration, locality
+from tvmtc.exporting.building.accuracy import Accuracy, Verdict
+from tvmtc.exporting.building.choose import Wanted
+from tvmtc.exporting.building.frames import taking
 from tvmtc.exporting.manifest import Frame
 from tvmtc.graph.advice import plan_or_advise
 from tvmtc.graph.ir import Graph

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvmtc.compat.core import tvm, tvm_ffi
 from tvmtc.compat.machine import DEVICE, RUNNING, capture, idle_among, stream_key
-from tvmtc.exporting import buckets
 from tvmtc.exporting.manifest import Manifest
-from tvmtc.exporting.program import Program, bytes_of
-from tvmtc.exporting.tensors import (
+from tvmtc.exporting.running import buckets
+from tvmtc.exporting.running.program import Program, bytes_of
+from tvmtc.exporting.running.tensors import (
     Output,
     Stream,
     borrowed_inputs,

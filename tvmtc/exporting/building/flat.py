@@ -9,8 +9,8 @@ import msgspec
 
 from tvmtc.compat.linking import write_kernels
 from tvmtc.errors import UserError
-from tvmtc.exporting.calls import constant_of
-from tvmtc.exporting.work import Export
+from tvmtc.exporting.building.calls import constant_of
+from tvmtc.exporting.building.work import Export
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.steps import Buffer, Step
 from tvmtc.kernels.common.sizes import round_up

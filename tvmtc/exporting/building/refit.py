@@ -10,15 +10,15 @@ import msgspec
 
 from tvmtc import __version__
 from tvmtc.errors import UserError
-from tvmtc.exporting import kit as kits
 from tvmtc.exporting import manifest
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.frames import require_raw_pixels
-from tvmtc.exporting.kit import AGAIN, Kit
+from tvmtc.exporting.building import kit as kits
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.frames import require_raw_pixels
+from tvmtc.exporting.building.kit import AGAIN, Kit
+from tvmtc.exporting.building.origin import model_of
+from tvmtc.exporting.building.parts import Part, spec_of
+from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.manifest import Manifest, Variant
-from tvmtc.exporting.origin import model_of
-from tvmtc.exporting.parts import Part, spec_of
-from tvmtc.exporting.source import Source
 from tvmtc.graph.digest import digest_of
 from tvmtc.graph.model import Model
 from tvmtc.kernels.candidate import Candidate
@@ -47,7 +47,7 @@ def refit(
     old: Path, given: Path | Network, calibrate: Path | None, tolerance: float | None, images: Preprocessing
 ) -> Callable[[Path], None]:
     """What writes the new library. The last three arguments are for the check of fp16."""
-    from tvmtc.exporting import library  # this loads TVM
+    from tvmtc.exporting.building import library  # this loads TVM
 
     described = manifest.read(old)
     kit, devices = kits.read(old)

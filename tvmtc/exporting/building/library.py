@@ -14,9 +14,9 @@ from tvmtc.compat.core import IRBuilder, T, tvm
 from tvmtc.compat.linking import write_executable
 from tvmtc.compat.relax import executable_of, plan_memory, relax
 from tvmtc.errors import UserError
-from tvmtc.exporting.calls import Calls, as_constant
+from tvmtc.exporting.building.calls import Calls, as_constant
+from tvmtc.exporting.building.parts import Part
 from tvmtc.exporting.manifest import Manifest
-from tvmtc.exporting.parts import Part
 from tvmtc.paths import replacing
 from tvmtc.tuning.builder.types import Artifact
 from tvmtc.workload.gpu import Gpu

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from tvmtc.errors import UserError
-from tvmtc.exporting.accuracy import Accuracy, Verdict
-from tvmtc.exporting.parts import Part
+from tvmtc.exporting.building.accuracy import Accuracy, Verdict
+from tvmtc.exporting.building.parts import Part
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.model import Model
 from tvmtc.graph.plan import Plan

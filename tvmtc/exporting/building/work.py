@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from tvmtc import __version__
 from tvmtc.errors import UserError, brief
-from tvmtc.exporting import locality
-from tvmtc.exporting.choose import Chooser, Wanted
+from tvmtc.exporting.building import locality
+from tvmtc.exporting.building.choose import Chooser, Wanted
+from tvmtc.exporting.building.parts import Part, spec_of
+from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.manifest import LOGGED, PREDICTED, TUNED, Launch, Manifest
-from tvmtc.exporting.parts import Part, spec_of
 from tvmtc.exporting.reference import cut_off
-from tvmtc.exporting.source import Source
 from tvmtc.graph.passes.variances import before_variances
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.steps import Step

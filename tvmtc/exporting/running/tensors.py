@@ -9,8 +9,8 @@ import numpy as np
 from tvmtc.compat.core import tvm, tvm_ffi
 from tvmtc.compat.machine import DEVICE
 from tvmtc.errors import UserError, brief
-from tvmtc.exporting import buckets
 from tvmtc.exporting.manifest import Manifest, TensorSpec
+from tvmtc.exporting.running import buckets
 from tvmtc.text import printable
 from tvmtc.toolchain.streams import Event, as_guest, is_capturing
 from tvmtc.workload.conv import by

@@ -9,7 +9,7 @@ from tvmtc.text import printable
 from tvmtc.workload.arrays import Arrays
 
 if TYPE_CHECKING:
-    from tvmtc.exporting.runtime import Model
+    from tvmtc.exporting.running.runtime import Model
 
 
 def require_finite(model: "Model", inputs: Arrays, outputs: Arrays) -> None:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from tvmtc.errors import UserError
 from tvmtc.exporting import manifest
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.choose import Chooser
-from tvmtc.exporting.frames import declared
-from tvmtc.exporting.kit import kit_of
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.choose import Chooser
+from tvmtc.exporting.building.frames import declared
+from tvmtc.exporting.building.kit import kit_of
+from tvmtc.exporting.building.origin import folder_at, model_of
+from tvmtc.exporting.building.parts import Part, combined
+from tvmtc.exporting.building.refit import refit
+from tvmtc.exporting.building.source import Source
+from tvmtc.exporting.building.work import Export
 from tvmtc.exporting.manifest import Manifest
-from tvmtc.exporting.origin import folder_at, model_of
-from tvmtc.exporting.parts import Part, combined
-from tvmtc.exporting.refit import refit
-from tvmtc.exporting.source import Source
-from tvmtc.exporting.work import Export
 from tvmtc.graph.batches import Batch
 from tvmtc.graph.cut import WHOLE, Cut
 from tvmtc.graph.digest import digest_of
@@ -106,7 +106,7 @@ def _library(
             parts += _parts(prepared, folder, builders, options, told, marked=bool(parts))
     assert prepared
     progress("packing weights and linking")
-    from tvmtc.exporting import library
+    from tvmtc.exporting.building import library
 
     model = prepared.model
     described = replace(combined(parts, model.origin.span), model_digest=digest_of(model.origin))
@@ -142,7 +142,7 @@ def _parts(
     largest = started(source)
     _require_room(largest.plan, builders.gpu)
     told("compiling kernels")
-    importlib.import_module("tvmtc.exporting.library")  # this loads TVM, while the builders work
+    importlib.import_module("tvmtc.exporting.building.library")  # this loads TVM, while the builders work
     built = {largest: largest.compiled()}
     smaller = [started(source.at(batch), largest) for batch in (span.buckets[1:] if span else ())]
     built |= {work: work.compiled() for work in smaller}

@@ -15,13 +15,14 @@ import numpy as np
 from tvmtc.compat.core import tvm, tvm_ffi
 from tvmtc.compat.machine import DEVICE, RUN, RUNNING, SKIP, capture, open_machine, open_on_host, view
 from tvmtc.errors import UserError, brief
-from tvmtc.exporting import buckets, manifest
-from tvmtc.exporting.bench import Timing, bench
-from tvmtc.exporting.buckets import FOR_THIS_CARD
-from tvmtc.exporting.context import Context
+from tvmtc.exporting import manifest
 from tvmtc.exporting.manifest import Manifest, Variant
-from tvmtc.exporting.program import Program, bytes_of, record
-from tvmtc.exporting.tensors import (
+from tvmtc.exporting.running import buckets
+from tvmtc.exporting.running.bench import Timing, bench
+from tvmtc.exporting.running.buckets import FOR_THIS_CARD
+from tvmtc.exporting.running.context import Context
+from tvmtc.exporting.running.program import Program, bytes_of, record
+from tvmtc.exporting.running.tensors import (
     Output,
     Stream,
     borrowed_inputs,

@@ -11,12 +11,12 @@ from tvmtc.compat.core import tvm
 from tvmtc.compat.custom import Custom
 from tvmtc.compat.relax import relax
 from tvmtc.errors import UserError
-from tvmtc.exporting.accuracy import Accuracy
-from tvmtc.exporting.calls import Calls
-from tvmtc.exporting.choose import Chooser
-from tvmtc.exporting.origin import as_tuned
-from tvmtc.exporting.source import Source
-from tvmtc.exporting.work import Export
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.calls import Calls
+from tvmtc.exporting.building.choose import Chooser
+from tvmtc.exporting.building.origin import as_tuned
+from tvmtc.exporting.building.source import Source
+from tvmtc.exporting.building.work import Export
 from tvmtc.graph.model import layer_nodes, name_layers
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.readers.relax.pieces import Pieces

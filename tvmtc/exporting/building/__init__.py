@@ -1,0 +1,1 @@
+"""From a model and its run to a library on disk."""

@@ -1,0 +1,1 @@
+"""Load a library, and call it."""
