@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvmtc.workload import extent
 from tvmtc.workload.arrays import Arrays, rounded
 from tvmtc.workload.dtypes import item_bytes, short
 from tvmtc.workload.index import Shape
@@ -32,12 +33,12 @@ class Strided(NamedTuple):
     def dense(cls, shape: Shape, order: Shape) -> "Strided":
         """`order` has the axes from the slowest to the fastest."""
         strides = {axis: math.prod(shape[x] for x in order[at + 1 :]) for at, axis in enumerate(order)}
-        return cls(math.prod(shape), 0, tuple(strides[axis] * (size > 1) for axis, size in enumerate(shape)))
+        return cls(math.prod(shape), 0, tuple(strides[axis] * (size != 1) for axis, size in enumerate(shape)))
 
     def vector(self, shape: Shape, axis: int) -> int:
         """How many neighbours along an axis each aligned access can take, up to 8."""
         others = [stride for at, stride in enumerate(self.strides) if at != axis % len(shape)]
-        return math.gcd(8, shape[axis], self.offset, *others) if self.strides[axis] == 1 else 1
+        return extent.divisor(8, shape[axis], self.offset, *others) if self.strides[axis] == 1 else 1
 
     def view(self, flat: np.ndarray, shape: Shape) -> np.ndarray:
         item = flat.itemsize
@@ -71,7 +72,7 @@ class Attention(Op):
             raise ValueError("attention takes fp16 or bf16, and a positive scale")
         for name, (size, offset, strides) in self.places.items():
             last = offset + sum(stride * (n - 1) for stride, n in zip(strides, self.shapes[name], strict=True))
-            if min(offset, *strides, min(self.shapes[name]) - 1) < 0 or last >= size:
+            if min(map(extent.least, (offset, *strides, *(n - 1 for n in self.shapes[name]), size - 1 - last))) < 0:
                 raise ValueError(f"the {name} of an attention lies outside its tensor")
 
     @property
@@ -128,10 +129,11 @@ class Attention(Op):
 
     def to_json(self) -> dict[str, Any]:
         places = {name: [size, offset, list(strides)] for name, (size, offset, strides) in self.places.items()}
-        return {**asdict(self), "stack": list(self.stack), **places}
+        return extent.encoded({**asdict(self), "stack": list(self.stack), **places})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Attention":
+        data = extent.decoded(data)
         given = {name: data[name] for name in ("q", "k", "v", "bias", "y") if data[name]}
         places = {name: Strided(size, offset, tuple(strides)) for name, (size, offset, strides) in given.items()}
         return cls(**{**data, "stack": tuple(data["stack"]), **places})

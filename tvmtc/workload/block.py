@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmtc.workload import extent
 from tvmtc.workload.arrays import Arrays, random_array, rounded
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.index import Shape
@@ -118,8 +119,10 @@ class Block(Op):
         return f"mean of {self.mean}, then " * bool(self.mean) + ", then ".join(map(str, self.layers))
 
     def to_json(self) -> dict[str, Any]:
-        return {"block": [layer.to_json() for layer in self.layers]} | ({"mean": self.mean} if self.mean else {})
+        return {"block": [layer.to_json() for layer in self.layers]} | (
+            {"mean": extent.encoded(self.mean)} if self.mean else {}
+        )
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Block":
-        return cls(tuple(map(Conv.from_json, data["block"])), int(data.get("mean", 0)))
+        return cls(tuple(map(Conv.from_json, data["block"])), extent.plain(extent.decoded(data.get("mean", 0))))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvmtc.errors import UserError
-from tvmtc.workload import encoding
+from tvmtc.workload import encoding, extent
 from tvmtc.workload.activation import ACTIVATIONS, activate, bounds
 from tvmtc.workload.arrays import Arrays
 from tvmtc.workload.border import Border
@@ -73,18 +73,18 @@ class Conv(Op):
         rank = len(self.image)
         plain: dict[str, Any] = {"slope": float(self.slope), "training": bool(self.training) or self.direction != "fwd"}
         for name in ("batch", "in_channels", "out_channels", "groups"):
-            plain[name] = int(getattr(self, name))
+            plain[name] = extent.plain(getattr(self, name))
         for name in ("transposed", "bias", "residual", "rounded", "sums"):
             plain[name] = bool(getattr(self, name))
         plain["half_sums"] = bool(self.half_sums) and self.dtype == "float16" and not plain["training"]
         for name, default in (("image", 1), ("window", 1), ("stride", 1), ("dilation", 1), ("output_padding", 0)):
-            plain[name] = tuple(map(int, _per_axis(getattr(self, name), rank, default)))
+            plain[name] = tuple(map(extent.plain, _per_axis(getattr(self, name), rank, default)))
         plain["padding"] = tuple(tuple(map(int, _per_axis(p, 2, 0))) for p in _per_axis(self.padding, rank, 0))
         plain["pool"] = tuple(PoolAxis(*map(int, axis)) for axis in self.pool)
         plain["shuffle"] = tuple(map(int, self.shuffle))
         if self.shortcut:
             channels, image, stride = self.shortcut
-            plain["shortcut"] = Shortcut(int(channels), tuple(map(int, image)), tuple(map(int, stride)))
+            plain["shortcut"] = Shortcut(int(channels), tuple(map(extent.plain, image)), tuple(map(int, stride)))
         if self.prologue:
             plain["prologue"] = Prologue(*map(bool, self.prologue))
         for name, value in plain.items():
@@ -98,7 +98,7 @@ class Conv(Op):
             if len(getattr(self, name)) != self.rank:
                 raise UserError(f"{name} does not have the image's {self.rank} axes", "give one value for each axis")
         for name in ("batch", "in_channels", "out_channels", "groups", "image", "window", "stride", "dilation"):
-            if (least := min(_per_axis(getattr(self, name), 1, 1))) < 1:
+            if (least := min(map(extent.least, _per_axis(getattr(self, name), 1, 1)))) < 1:
                 raise UserError(f"{name} is {least}", "make it 1 or more")
         if any(len(pair) != 2 or min(pair) < 0 for pair in self.padding):
             raise UserError(f"padding is {self.padding}", "give each axis a (before, after) pair of 0 or more")
@@ -128,7 +128,7 @@ class Conv(Op):
                 f"{self.groups} groups do not divide {self.in_channels} input and {self.out_channels} output channels",
                 "choose a group count that divides both",
             )
-        if min(self.out_image) < 1:
+        if min(map(extent.least, self.out_image)) < 1:
             raise UserError(
                 f"a window that spans {by(self.span)} leaves no output on a {by(self.image)} image",
                 "use a larger image, more padding or a smaller window",
@@ -413,7 +413,8 @@ class Conv(Op):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Conv":
-        return cls(**{**data, "tail": encoding.decode(data["tail"]) if "tail" in data else None})
+        given = {**data, "tail": encoding.decode(data["tail"]) if "tail" in data else None}
+        return cls(**extent.decoded(given))
 
 
 def _compact(values: Shape) -> str:
@@ -429,4 +430,6 @@ def _per_axis(value: Any, rank: int, default: int) -> tuple[Any, ...]:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Scalar):
         return encoding.encode(value)
+    if isinstance(value, extent.Extent):
+        return extent.encoded(value)
     return [_as_json(v) for v in value] if isinstance(value, tuple) else value

@@ -88,7 +88,7 @@ class Formula(Op):
         positive = {f"tensor{x.data[0]}" for root in roots for x in root.walk() if x.op == "load"}
         return {name: np.abs(x) if name in positive else x for name, x in super().inputs(seed).items()}
 
-    def at(self, index: Sequence[Index]) -> Expr:
+    def moved(self, index: Sequence[Index]) -> Expr:
         """The body, at another index than `axes(shape)`."""
         pairs = zip(axes(self.shape), index, strict=True)
         moved: Expr = substitute(self.body, {atom: at for axis, at in pairs for atom in axis.operands})
@@ -97,7 +97,7 @@ class Formula(Op):
     @cached_property
     def flat(self) -> "Formula":
         """The same, along one axis."""
-        return replace(self, shape=(self.size,), body=self.at(unravel(axes((self.size,))[0], self.shape)))
+        return replace(self, shape=(self.size,), body=self.moved(unravel(axes((self.size,))[0], self.shape)))
 
     def reference(self, arrays: Arrays) -> np.ndarray:
         values = evaluate(self.body, self.shape, lambda source: arrays[f"tensor{source}"])

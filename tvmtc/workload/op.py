@@ -5,10 +5,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from tvmtc.workload import extent
 from tvmtc.workload.arrays import Arrays, random_array
 from tvmtc.workload.dtypes import item_bytes
 from tvmtc.workload.index import Shape
@@ -17,6 +18,7 @@ from tvmtc.workload.index import Shape
 TOLERANCES = {"float16": 2e-3, "bfloat16": 6e-3, "tf32": 5e-4, "float32": 1e-4}
 HALF_SUMS_TOLERANCE = 1e-2  # where short runs of products are summed in fp16: the worst of millions of outputs
 MAX_ELEMENTS = 2**31 - 2**24  # kernels use 32-bit offsets, and ragged tiles reach a little past the end
+Own = TypeVar("Own", bound="Op")
 
 
 class Op(ABC):
@@ -100,6 +102,15 @@ class Op(ABC):
     def most_elements(self) -> int:
         """What each of its tensors must stay under."""
         return MAX_ELEMENTS + 1
+
+    @cached_property
+    def symbols(self) -> list[extent.Symbol]:
+        """What its sizes depend on, in the order of their names."""
+        return extent.symbols(self)
+
+    def at(self: Own, values: extent.Values) -> Own:
+        """With those values for its symbols."""
+        return extent.at(self, values)
 
     @property
     def key(self) -> str:
