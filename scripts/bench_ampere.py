@@ -68,7 +68,8 @@ class WithoutHopper(Gpu):
 @click.option("--batch", type=click.IntRange(1), help="Only the rows with this batch size.")
 @click.option("--time", "seconds", type=Duration(), default="50s", show_default=True, help="For the search.")
 @click.option("--steps", type=click.IntRange(1), default=4096, show_default=True, help="Of the bare loop.")
-def main(workloads: Path | None, only: str, batch: int | None, seconds: float, steps: int) -> None:
+@click.option("--log", type=click.Path(path_type=Path), help="A folder that gets the trials.")
+def main(workloads: Path | None, only: str, batch: int | None, seconds: float, steps: int, log: Path | None) -> None:
     try:
         rows = read_rows(workloads or paths.shipped("tuning_logs") / "bench.csv")
         pairs = [(row, conv_of(row)) for row in rows if only in row["name"]]
@@ -79,7 +80,8 @@ def main(workloads: Path | None, only: str, batch: int | None, seconds: float, s
             raise UserError(f"the {local.title} lacks the RTX 3090's instructions", "use a card of sm_80 or later")
         gpu = replace(local, shared_bytes=min(local.shared_bytes, CARDS["rtx3090"].shared_bytes))
         tflops = _bare_tflops(gpu, steps)
-        times = _best_us(list(dict.fromkeys(conv for _, conv in pairs)), gpu, seconds)
+        with TemporaryDirectory() as scratch:
+            times = _best_us(list(dict.fromkeys(conv for _, conv in pairs)), gpu, seconds, Log(log or Path(scratch)))
     except UserError as error:
         raise click.ClickException(str(error)) from None
     results = [
@@ -100,11 +102,11 @@ def _bare_tflops(gpu: Gpu, steps: int) -> float:
     return warps * steps * _CHAINS * 2 * 16 * 8 * 16 / time_us / 1e6
 
 
-def _best_us(convs: list[Conv], gpu: Gpu, seconds: float) -> dict[Conv, float]:
+def _best_us(convs: list[Conv], gpu: Gpu, seconds: float, log: Log) -> dict[Conv, float]:
     """Of checked kernels. All layers get their first batch of trials, however short the time is."""
-    with TemporaryDirectory() as logs, Builders(gpu) as builders, contextlib.closing(Runner(30)) as runner:
+    with Builders(gpu) as builders, contextlib.closing(Runner(30)) as runner:
         builders.warm_up()
-        pipeline, learner = Pipeline(builders, runner, Log(Path(logs)), History(), 30), Learner()
+        pipeline, learner = Pipeline(builders, runner, log, History(), 30), Learner()
         rankings = {x: Ranking(Variant(x), WithoutHopper(**vars(gpu)), Prior(gpu.sm)) for x in convs}
         if lacking := [conv for conv, ranking in rankings.items() if not ranking.plans]:
             raise UserError(f"no template takes {lacking[0]} as it is", "leave its row out")

@@ -121,9 +121,8 @@ class _Bench:
             contenders = self._compile(work)
         with self.group.alone():
             times = _times_us(contenders)
-            kernels = [row for each in contenders.items() for row in _kernels(*each)] if self.profile else []
-            torch.cuda.empty_cache()
             _say(work, str(times))
+            kernels = [row for each in contenders.items() for row in _kernels(*each)] if self.profile else []
             row = {"card": torch.cuda.get_device_name(), "mode": self.mode + "+freezing" * config.freezing}
             decisions = [vars(decision) | {"workload": None} for decision in tvmtc.pytorch.decisions()]
             tables = {"pytorch": [row | times], "decisions": decisions} | ({"kernels": kernels} if kernels else {})
@@ -131,6 +130,9 @@ class _Bench:
             self.group.results[str(work)] = {name: [common | x for x in rows] for name, rows in tables.items()}
             for name in tables:
                 self.table(name).dropna(axis=1, how="all").to_csv(self.out / f"{name}.csv", index=False)
+            contenders.clear()
+            torch.compiler.reset()  # which frees the CUDA graphs' memory for the next network
+            torch.cuda.empty_cache()
 
     def _compile(self, work: _Work) -> dict[str, _Contender]:
         torch.set_num_threads(self.group.jobs)
