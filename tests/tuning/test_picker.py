@@ -12,7 +12,7 @@ from tvmtc.record.log import History
 from tvmtc.tuning.assignment import assign
 from tvmtc.tuning.picker import Picker
 from tvmtc.tuning.searching import _hints
-from tvmtc.workload.cards import CARDS
+from tvmtc.workload.cards import CARDS, find_card
 from tvmtc.workload.layer import Layer
 
 GPU = CARDS["h100"]
@@ -64,3 +64,13 @@ def test_nothing_else_is_borrowed(pick, body, change):
 def test_a_formula_takes_its_first_setting(pick, rows):
     choice, *_ = pick(op := row_sums(rows, 1000))
     assert (choice.candidate.template, choice.candidate.schedule) == ("formula", plans(op, GPU)[0].knobs)
+
+
+@pytest.mark.parametrize(("card", "basis"), [("h100", "log"), ("h200", "similar"), ("H100 PCIe", "model")])
+def test_the_shipped_schedules_serve_a_card_with_the_same_chip(stored_run, body, card, basis):
+    gpu = find_card(card)
+    assignment = assign(Layer(name="a", workload=body.op), gpu, "tvmtc", dtype=None, pad=None, connected=False)
+    (choice,) = Picker(instant_builders(gpu), History(), History([stored_run])).pick([assignment])
+    assert (choice.basis, choice.checked) == (basis, card == "h100")
+    assert basis == "model" or choice.candidate.schedule == body.knobs
+    assert choice.remark.endswith("on the H100") == (card == "h200")

@@ -88,7 +88,7 @@ def _answer(report: Report) -> Iterator[str]:
     if report.time_us:
         timed = sum(layer.count for layer in report.timed)
         which = "In all" if timed == nodes else f"The {counted(timed, 'layer')} with a time"
-        sources = {LOG: "this card's logs", SIMILAR: "its logs of similar layers", MODEL: "the performance model"}
+        sources = {LOG: "this card's logs", SIMILAR: "logs of similar layers or cards", MODEL: "the performance model"}
         used = " and ".join(text for basis, text in sources.items() if any(x.basis == basis for x in report.layers))
         how = "measured" if report.measured else f"an estimate. Every time marked ~ comes from {used}"
         yield f"{which}: {micros(report.time_us, report.measured)} us, {how}."

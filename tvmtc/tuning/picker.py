@@ -21,6 +21,8 @@ from tvmtc.tuning.choice import Choice
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.tuning.search.ranking import Ranking
 from tvmtc.worker import WorkerError
+from tvmtc.workload.cards import CARDS
+from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
 if TYPE_CHECKING:
@@ -34,14 +36,21 @@ def earlier(logs: Iterable[Path]) -> History:
     return History(logs, skip=catalogue.is_users)
 
 
+def _twins(gpu: Gpu, shipped: History) -> list[Gpu]:
+    """The other cards with logs whose kernels tile the same SMs, as the H100's do for an H200."""
+    cards = (CARDS.get(name) for name in sorted({file.parts[-3] for file in shipped.files} - {gpu.name}))
+    return [x for x in cards if x and (x.sm, x.sms, x.shared_bytes) == (gpu.sm, gpu.sms, gpu.shared_bytes)]
+
+
 class Picker:
     """It takes what the logs of that very card have for a layer; or else what they have for the same layer with
-    another epilogue; or else what the cost model predicts.
+    another epilogue; or else what ships for another card with the same chip; or else what the cost model predicts.
     """
 
     def __init__(self, builders: Builders, own: History, shipped: History, user: "UserSearch | None" = None) -> None:
         self.builders, self.gpu, self.own, self.shipped = builders, builders.gpu, own, shipped
         self.prior = Prior(self.gpu.sm) if shipped.files else Prior()  # it was trained on those logs
+        self.twins = _twins(self.gpu, shipped)
         self._ranking = threading.Lock()  # the user's objects need not be safe among threads
         self.user, self._favourites = user, functools.cache(builders.favourites)
 
@@ -69,22 +78,25 @@ class Picker:
             if choice.candidate and outcomes.get(choice.candidate) not in (CRASHED, WRONG_ANSWER):
                 yield choice
 
-    def trials(self, strategy: str, op: Op) -> list[Trial]:
-        return [trial for log in (self.shipped, self.own) for trial in log.of(self.gpu.name, strategy, op)]
+    def trials(self, strategy: str, op: Op, card: Gpu | None = None) -> list[Trial]:
+        return [trial for log in (self.shipped, self.own) for trial in log.of((card or self.gpu).name, strategy, op)]
 
     def logged(self, assignment: Assignment) -> Iterator[Choice]:
         """The best of each variant. Then those of the same layer with other epilogues, the nearest in traffic first."""
         op, strategy = assignment.variants[0].outer, assignment.strategy
-        yield from self._best_of(op, Choice(assignment=assignment, status=REUSED, basis=LOG))
-        similar = (other for log in (self.own, self.shipped) for other in log.similar(self.gpu.name, strategy, op))
-        for other in sorted(dict.fromkeys(similar), key=lambda other: abs(other.bytes - op.bytes)):
-            guess = Choice(assignment=assignment, status=PREDICTED, basis=SIMILAR)
-            yield from self._best_of(other, replace(guess, remark=f"it takes the schedule logged for {other}"))
+        guess = Choice(assignment=assignment, status=PREDICTED, basis=SIMILAR)
+        yield from self._best_of(op, self.gpu, Choice(assignment=assignment, status=REUSED, basis=LOG))
+        for card in (self.gpu, *self.twins):
+            similar = (other for log in (self.own, self.shipped) for other in log.similar(card.name, strategy, op))
+            others = sorted(dict.fromkeys(similar), key=lambda other: abs(other.bytes - op.bytes))
+            for other in others if card is self.gpu else [op, *others]:
+                remark = f"it takes the schedule logged for {other}" + f" on the {card.title}" * (card is not self.gpu)
+                yield from self._best_of(other, card, replace(guess, remark=remark))
 
-    def _best_of(self, logged: Op, blank: Choice) -> Iterator[Choice]:
+    def _best_of(self, logged: Op, card: Gpu, blank: Choice) -> Iterator[Choice]:
         assignment, op = blank.assignment, blank.assignment.variants[0].outer
         variants = [replace(variant, outer=logged) for variant in assignment.variants]
-        trials = self.trials(assignment.strategy, logged)
+        trials = self.trials(assignment.strategy, logged, card)
         trials = [trial for trial in trials if trial.candidate.variant in variants and trial.candidate.schedule]
         trials = [x for x in trials if not assignment.allowed or assignment.admits(x.candidate.varied(outer=op))]
         bests = ranked(filter(None, (best(x for x in trials if x.candidate.variant == v) for v in variants)))

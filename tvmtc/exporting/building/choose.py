@@ -1,6 +1,7 @@
 """Apply a run's winners to the layers of a model. The picker finds a kernel for each of the others."""
 
 import functools
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -121,8 +122,8 @@ class Chooser:
     def overlapping(self, candidate: Candidate) -> Candidate:
         """With dependent launch, where it can have that and no log shows that it loses by it."""
         op, (plain, twin) = candidate.variant.outer, (candidate.varied(dependent=each) for each in (False, True))
-        for history in (self.picker.own, self.picker.shipped):
-            times = {x.candidate: x.time_us for x in log.ranked(history.of(self.gpu.name, TVMTC, op))}
+        for card, history in itertools.product((self.gpu, *self.picker.twins), (self.picker.own, self.picker.shipped)):
+            times = {x.candidate: x.time_us for x in log.ranked(history.of(card.name, TVMTC, op))}
             if twin in times and plain in times:
                 return plain if times[twin] > max(_NOISE * times[plain], times[plain] + _COLD_US) else twin
         return twin if can_overlap(op, candidate.strategy, self.gpu) and not is_outside(candidate) else plain
