@@ -1,6 +1,7 @@
 // The reference on the GPU: one thread for each output, sharing no code with the kernels that it checks.
-// Defined ahead of this text: ELEMENT, the tensors' type; SUM, which is int for integer layers and else float;
-// and EPILOGUE, statements that return the layer's epilogue of `sum` and `residual`.
+// Defined ahead of this text: the one kernel to compile, in capitals, since all of them would take a second; ELEMENT,
+// the tensors' type; SUM, which is int for integer layers and else float; and for `finish`, EPILOGUE, statements that
+// return the layer's epilogue of `sum` and `residual`.
 #include <cuda_fp16.h>
 
 struct bfloat16 {
@@ -31,10 +32,6 @@ struct Epilogue { double x_zero, residual_scale, residual_zero, sum_scale, sum_z
 #define EACH(i, count) \
   for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += (long long)gridDim.x * blockDim.x)
 
-__device__ double clamp(double v, double low, double high) { return fmin(fmax(v, low), high); }
-
-__device__ double epilogue(double sum, double residual) { EPILOGUE }
-
 // The input position that a tap joins with an output position, or -1.
 __device__ int source(const Axis& axis, int at, int tap, bool transposed) {
   const int shift = tap * (int)axis.dilation - (int)axis.before, stride = axis.stride;
@@ -43,10 +40,11 @@ __device__ int source(const Axis& axis, int at, int tap, bool transposed) {
   return other >= 0 && other < axis.size ? other : -1;
 }
 
+#ifdef CONVOLVE
 // w is [tap][input channel][output channel], so that neighbouring threads read neighbouring weights.
 // channels is [output channel][bias, scale of the sum, zero point of the weights].
 extern "C" __global__ void convolve(Geometry g, Epilogue e, const ELEMENT* x, const ELEMENT* w, const double* channels,
-                                    const ELEMENT* residual, float* y) {
+                                    SUM* sums) {
   const Axis d = g.axes[0], h = g.axes[1], v = g.axes[2];
   const long long inputs = d.size * h.size * v.size, outputs = d.outputs * h.outputs * v.outputs;
   const int depth = g.in_channels / g.groups;
@@ -68,17 +66,34 @@ extern "C" __global__ void convolve(Geometry g, Epilogue e, const ELEMENT* x, co
           for (int c = 0; c < depth; c++)
             sum += ((SUM)from[c * channel_step] - x_zero) * ((SUM)weights[c * g.out_channels] - w_zero);
         }
-    const long long at = g.channels_first ? (n * g.out_channels + k) * outputs + pixel : i;
+    sums[g.channels_first ? (n * g.out_channels + k) * outputs + pixel : i] = sum;
+  }
+}
+#endif
+
+#ifdef FINISH
+__device__ double clamp(double v, double low, double high) { return fmin(fmax(v, low), high); }
+
+__device__ double epilogue(double sum, double residual) { EPILOGUE }
+
+// Each sum becomes its result, in place. `run` elements in a row belong to one channel.
+extern "C" __global__ void finish(long long count, long long run, long long out_channels, Epilogue e, const double* channels,
+                                  const ELEMENT* residual, void* values) {
+  EACH(at, count) {
+    const long long k = at / run % out_channels;
+    const SUM sum = ((const SUM*)values)[at];
     double real = (sum + channels[3 * k]) * channels[3 * k + 1];
     if (e.sum_scale) {  // in fp32, as the kernels do it: the other side of a tie is a whole step away
       const float steps = rintf((float)(sum + channels[3 * k]) * (float)channels[3 * k + 1]);
       real = clamp(steps, e.low - e.sum_zero, e.high - e.sum_zero) * e.sum_scale;
     }
     const double addend = residual ? ((float)residual[at] - e.residual_zero) * e.residual_scale : 0.;
-    y[at] = clamp(epilogue(real, addend) / e.y_scale + e.y_zero, e.low, e.high);
+    ((float*)values)[at] = clamp(epilogue(real, addend) / e.y_scale + e.y_zero, e.low, e.high);
   }
 }
+#endif
 
+#ifdef MAX_POOL
 // Of a 2-D, channels-last y. The axes describe the pooling.
 extern "C" __global__ void max_pool(Geometry g, const float* y, float* pooled) {
   const Axis h = g.axes[1], v = g.axes[2];
@@ -93,7 +108,9 @@ extern "C" __global__ void max_pool(Geometry g, const float* y, float* pooled) {
     pooled[i] = largest;
   }
 }
+#endif
 
+#ifdef WEIGHT_GRADIENT
 // Adds to dw, which starts as zeros. Each of a weight's `shares` threads takes some lines of dy.
 extern "C" __global__ void weight_gradient(Geometry g, long long shares, const ELEMENT* x, const ELEMENT* dy, float* dw) {
   const Axis d = g.axes[0], h = g.axes[1], v = g.axes[2];
@@ -122,7 +139,9 @@ extern "C" __global__ void weight_gradient(Geometry g, long long shares, const E
     atomicAdd(dw + i % count, (float)total);
   }
 }
+#endif
 
+#ifdef COMPARE
 // Leaves the bits of the largest error in `worst`; the bits of positive floats order as integers do.
 // With a scale of 0 the result is in integers, and the error is in steps beyond the half that rounding takes.
 extern "C" __global__ void compare(const ELEMENT* got, const float* want, long long count, float scale, unsigned* worst) {
@@ -138,3 +157,4 @@ extern "C" __global__ void compare(const ELEMENT* got, const float* want, long l
   }
   if (mine > *worst) atomicMax(worst, mine);
 }
+#endif

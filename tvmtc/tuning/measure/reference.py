@@ -60,23 +60,25 @@ def _in_c(formula: Expr) -> str:
     return " ".join([*statements, f"return {result};"])
 
 
-def _source(dtype: str, total: str = "float", epilogue: Expr = SUM) -> str:
-    element = _ELEMENTS.get(dtype, "float")
-    return f"#define ELEMENT {element}\n#define SUM {total}\n#define EPILOGUE {_in_c(epilogue)}\n{_KERNELS}"
+def _launch(kernel: str, dtype: str, items: int, *arguments: Any, epilogue: Expr = SUM) -> None:
+    macros = {kernel.upper(): "", "ELEMENT": _ELEMENTS.get(dtype, "float"), "EPILOGUE": _in_c(epilogue)}
+    macros["SUM"] = "int" if dtype in INTEGERS else "float"
+    head = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    device.launch(head + _KERNELS, kernel, items, *arguments)
 
 
 class Expected:
     """The right result in fp32, on the GPU, for a tensor of some type."""
 
     def __init__(self, values: Buffer, dtype: str) -> None:
-        self.values, self._comparing, self._worst = values, _source(dtype), Buffer((1,), "float32")
+        self.values, self._dtype, self._worst = values, dtype, Buffer((1,), "float32")
 
     def error(self, address: int, scale: float) -> float:
         """Of the tensor at `address`, as `compare` defines it."""
         _clear(self._worst)
         count = math.prod(self.values.shape)
         arguments = (c_uint64(address), c_uint64(self.values.address), c_longlong(count), c_float(scale))
-        device.launch(self._comparing, "compare", count, *arguments, c_uint64(self._worst.address))
+        _launch("compare", self._dtype, count, *arguments, c_uint64(self._worst.address))
         return float(self._worst.read()[0])
 
 
@@ -86,7 +88,7 @@ class Reference(Expected):
     def __init__(self, conv: Conv, arrays: Arrays, buffers: Mapping[str, Buffer]) -> None:
         shape = replace(conv, pool=(), shuffle=()).tensors[conv.output]
         super().__init__(Buffer(shape, "float32"), conv.types[conv.output])
-        self._source = _source(conv.dtype, "int" if conv.dtype in INTEGERS else "float", conv.epilogue)
+        self._epilogue = conv.epilogue
         if conv.shortcut or conv.prologue:
             conv, arrays = with_one_input(conv, arrays)
             buffers = {**buffers, "x": Buffer.holding(arrays["x"])}
@@ -107,7 +109,7 @@ class Reference(Expected):
         sizes = replace(conv, image=conv.out_image, window=window, stride=stride, padding=padding, dilation=(), pool=())
         whole, self.values, self._count = self.values, Buffer(conv.y_shape, "float32"), math.prod(conv.y_shape)
         addresses = (c_uint64(whole.address), c_uint64(self.values.address))
-        device.launch(self._source, "max_pool", self._count, _geometry(sizes), *addresses)
+        _launch("max_pool", "float32", self._count, _geometry(sizes), *addresses)
         device.synchronize()
 
     def _convolve(self, conv: Conv, arrays: Arrays, buffers: Mapping[str, Buffer]) -> None:
@@ -122,18 +124,19 @@ class Reference(Expected):
         numbers += ENDS.get(conv.types[conv.output], (-math.inf, math.inf))
         first, *_ = buffers.values()
         tensors = (first, Buffer.holding(np.moveaxis(w, 0, -1)), Buffer.holding(channels), buffers.get("residual"))
-        addresses = [c_uint64(buffer.address if buffer else 0) for buffer in (*tensors, self.values)]
-        epilogue = (c_double * len(numbers))(*numbers)
-        device.launch(self._source, "convolve", self._count, _geometry(layer), epilogue, *addresses)
+        x, weights, by_channel, residual, y = (c_uint64(t.address if t else 0) for t in (*tensors, self.values))
+        scalars = (c_double * len(numbers))(*numbers)
+        _launch("convolve", conv.dtype, self._count, _geometry(layer), scalars, x, weights, by_channel, y)
+        run = math.prod(layer.out_image) if layer.layout == CHANNELS_FIRST else 1
+        sizes = map(c_longlong, (self._count, run, layer.out_channels))
+        _launch("finish", conv.dtype, self._count, *sizes, scalars, by_channel, residual, y, epilogue=self._epilogue)
         device.synchronize()
 
     def _weight_gradient(self, conv: Conv, buffers: Mapping[str, Buffer]) -> None:
         shares = max(1, min(_THREADS // self._count, conv.pixels // conv.out_image[-1] // 8))
         _clear(self.values)
         addresses = [c_uint64(buffer.address) for buffer in (buffers["x"], buffers["dy"], self.values)]
-        device.launch(
-            self._source, "weight_gradient", self._count * shares, _geometry(conv), c_longlong(shares), *addresses
-        )
+        _launch("weight_gradient", conv.dtype, self._count * shares, _geometry(conv), c_longlong(shares), *addresses)
         device.synchronize()
 
 
