@@ -170,6 +170,7 @@ def serve(module_name: str, nice: int) -> None:
     gc.disable()  # imports make little garbage, and looking for it takes a sixth of their time
     module = importlib.import_module(module_name)
     gc.freeze()
+    gc.set_threshold(20_000)  # nor do plans, of which there are thousands
     gc.enable()
     connection.send((None, None))
     with contextlib.suppress(EOFError):

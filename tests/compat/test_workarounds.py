@@ -48,6 +48,27 @@ def test_only_the_needed_intrinsics_are_defined():
     assert done.returncode == 0, done.stderr
 
 
+IMPORTING = """
+import os, sys, tvm_ffi
+errors = []
+tvm_ffi.core._WITH_APPEND_BACKTRACE = lambda error, _: errors.append(error) or error
+import {}, tvm
+print([tvm.ir.Op.get(name).get_attr("TScriptPrinterName") for name in sorted(tvm.ir.Op.list_op_names())])
+print(sorted(name for name in sys.modules if name.startswith("tvm.backend")), os.getenv("TVM_DEVICE_BACKEND_AUTOLOAD"))
+print(len(errors))
+"""
+
+
+def test_importing_makes_no_error_and_loads_all_that_tvm_does():
+    script = "import sys; sys.modules['torch'] = None" + IMPORTING
+    (*plain, errors), (*ours, none) = (
+        subprocess.check_output([sys.executable, "-c", script.format(module)], text=True).splitlines()
+        for module in ("tvm", "tvmtc.compat.core")
+    )
+    assert (ours, none) == (plain, "0")
+    assert int(errors) > 100
+
+
 def test_reading_a_trace_keeps_the_gil():
     assert not tvm_ffi._ffi_api.ArrayGetItem.release_gil
     assert tvm.s_tir.schedule._ffi_api.TraceApplyToSchedule.release_gil

@@ -1,6 +1,8 @@
 """The `tvmtc` command. The API imports its work on first use, so that `--help` is instant."""
 
+import atexit
 import errno
+import gc
 import warnings
 from typing import Any
 
@@ -61,3 +63,5 @@ def main() -> None:
 
     Start with `tvmtc tune resnet50 --target rtx3090`, which needs no GPU.
     """
+    gc.set_threshold(20_000)  # imports and plans make millions of objects, and hardly a cycle
+    atexit.register(gc.freeze)  # nor is garbage worth looking for at the end

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import os
-import sys
 
+from tvmtc.compat.importing import import_tvm
 from tvmtc.errors import UserError
 from tvmtc.toolchain import libcuda, nvrtc
 
@@ -13,17 +13,10 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # else importing T
 # cuda-pathfinder would settle for the version 12 that some builds of PyTorch have loaded.
 ctypes.CDLL(str(nvrtc.headers("cudart").parent / "lib/libcudart.so.13"))
 libcuda.load()  # and this, which under WSL it may not find
+import_tvm()
 
-# TVM imports PyTorch wherever it is installed, which costs every worker seconds. Its own users have it loaded.
-# It also tries its distributed runtime before the library is there, and the failure's backtrace takes 0.25 s.
-_hidden = [x for x in ("torch", "tvm.runtime.disco") if sys.modules.setdefault(x, None) is None]  # type: ignore[arg-type]
-try:
-    import tvm
-    import tvm_ffi
-finally:
-    for _name in _hidden:
-        del sys.modules[_name]
-
+import tvm  # noqa: E402
+import tvm_ffi  # noqa: E402
 from tvm import te, topi  # noqa: E402
 from tvm.script.ir_builder import IRBuilder  # noqa: E402
 from tvm.tirx.script import builder as T  # noqa: E402
