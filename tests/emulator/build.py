@@ -22,6 +22,7 @@ _FLAGS = ["-std=c++17", "-march=native", "-fPIC", "-shared", "-pipe", "-fno-stri
 _FLAGS += ["-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-stack-protector"]
 _KERNEL_FLAGS = ["-w", "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-math-errno"]
 _KERNEL_FLAGS += ["-nostdlib", "-s", "-Wl,-z,noseparate-code"]
+_SHORT = 8000  # characters
 
 
 @functools.cache
@@ -49,8 +50,8 @@ def model(source: str, sm: int) -> bytes:
     """A host library that does what this CUDA source does, for the driver that this process has loaded."""
     home = Path(os.environ["TVMTC_EMULATOR"])
     text = translate(source, functools.partial(_preprocess, sm=sm))
-    # Where the tensor-core models do the arithmetic, optimising the rest costs more time than it saves.
-    level = "-O0" if re.search(r"\b(mma_f16|mma_tf32|wgmma)\(", text) else "-O1"
+    # Optimising unrolled code costs more time than it saves, above all where the models do the arithmetic.
+    level = "-O0" if re.search(r"\b(mma|mma_in_halves|wgmma)\(", text) else "-Og" if len(text) > _SHORT else "-O1"
     library = home / "kernels" / f"{_digest(text, level, *_KERNEL_FLAGS)}.so"
     if not library.exists():
         write_atomically(library.with_suffix(".cc"), text)
