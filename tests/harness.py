@@ -12,6 +12,8 @@ from tvmtc.tuning.builder.compile import program as program_of
 from tvmtc.tuning.measure import device
 from tvmtc.tuning.measure.problem import ConvProblem, Problem
 from tvmtc.tuning.measure.program import Loaded, Steps, arranged, launch
+from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import at
 from tvmtc.workload.reference import convolve
 
 
@@ -35,6 +37,16 @@ def outcome(candidate, gpu, arrays=None):
     problem = Problem(op, arrays)
     program = Loaded(program_of(candidate, gpu), problem)
     return program.check(program), problem.buffers[op.output].read().astype(np.float64)
+
+
+def over_range(candidate, gpu, points):
+    """The verdict on one kernel at each of some values of its symbols."""
+    program, results = program_of(candidate, gpu), []
+    for values in points:
+        op = candidate.variant.outer.at(values)
+        loaded = Loaded(program, (ConvProblem if isinstance(op, Conv) else Problem)(op), values)
+        results.append(loaded.check(loaded))
+    return results
 
 
 def bias_of(candidate, gpu):
@@ -75,17 +87,18 @@ def in_slices(candidate, gpu):
     return buffers[id(arrays["y"])].read().reshape(whole.shape).astype(np.float64), whole
 
 
-def with_statistics(candidate, gpu, mean):
+def with_statistics(candidate, gpu, mean, values=None):
     """y, what it should be, and its statistics, when the bias is about `mean`."""
-    conv, program = candidate.variant.outer, program_of(candidate, gpu)
+    conv, program = candidate.variant.outer.at(values), program_of(candidate, gpu)
     arrays = conv.inputs()
     arrays["bias"] = (arrays["bias"] + mean).astype(conv.types["bias"])
     inputs = [device.Buffer.holding(x) for x in {**arrays, "w": arranged(program, arrays["w"])}.values()]
     plan = plan_of(candidate, gpu)
-    outputs = [device.Buffer(plan.arguments[name], plan.types[name]) for name in ("y", "statistics")]
-    steps = Steps(program)
+    outputs = [device.Buffer(at(plan.arguments[name], values), plan.types[name]) for name in ("y", "statistics")]
+    steps, kernel = Steps(program, values), program.kernel
     ((function, _),) = steps.bind(lambda name, shape: None)
-    launch([(function, [buffer.tensor() for buffer in inputs + outputs])], device.stream())
+    tensors = [x.tensor(at(shape, values)) for x, (shape, _) in zip(inputs + outputs, kernel.arguments, strict=True)]
+    launch([(function, tensors + [values[name] for name in kernel.symbols])], device.stream())
     assert all(buffer.guard_intact() for buffer in outputs)
     y, statistics = (buffer.read().reshape(buffer.shape).astype(np.float64) for buffer in outputs)
     return y, convolve(conv, arrays), statistics

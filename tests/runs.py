@@ -50,7 +50,7 @@ def instant_builders(gpu, refuses=lambda candidate: False):
             built.set_result(SimpleNamespace(spilled_bytes=0, plan=plan_of(candidate, gpu)))
         return built
 
-    def favourites(variant, prior, count):
+    def favourites(variant, prior, count, probes):
         (ranked := Future()).set_result(Ranking(variant, gpu, prior).favourites(count))
         return ranked
 

@@ -26,6 +26,7 @@ from tvmtc.kernels.wgmma.proposals import fills_lines
 from tvmtc.kernels.wgmma_wgrad.plan import WgmmaWgradPlan
 from tvmtc.rewrite.layout import relayout
 from tvmtc.workload.conv import CHANNELS_LAST, Conv
+from tvmtc.workload.extent import Varies, typical
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 from tvmtc.workload.product import Product
@@ -61,19 +62,36 @@ def is_users(candidate: Candidate) -> bool:
     return candidate.strategy == USER or is_outside(candidate)
 
 
-def _objection(plan: Plan[Any]) -> str | None:
-    if objection := plan.objection():
-        return objection
-    if isinstance(plan.given, Product) and plan.packing() not in (None, weight_rows(view_of(plan.given))):
+def _declines(template: type[Plan[Any]], op: Op, gpu: Gpu) -> str | None:
+    try:
+        return template.declines(op, gpu)
+    except Varies as error:
+        return str(error)
+
+
+def _planned(template: type[Plan[Any]], op: Op, gpu: Gpu, knobs: Knobs) -> Plan[Any] | str:
+    """Or the objection."""
+    try:
+        if objection := (plan := template(op, gpu, knobs)).objection():
+            return objection
+    except Varies as error:
+        return str(error)
+    if isinstance(op, Product) and plan.packing() not in (None, weight_rows(view_of(op))):
         return "it rearranges its weights ahead of time, and those of a product come at run time"
-    return None
+    return plan
 
 
 def _plans(op: Op, gpu: Gpu) -> Iterator[Plan[Any]]:
     for template in TEMPLATES.values():
-        if isinstance(op, template.takes) and not template.declines(op, gpu):
-            every = (template(op, gpu, knobs) for knobs in template.settings(op, gpu))
-            yield from (plan for plan in every if not _objection(plan))
+        if isinstance(op, template.takes) and not _declines(template, op, gpu):
+            every = (_planned(template, op, gpu, knobs) for knobs in _settings(template, op, gpu))
+            yield from (plan for plan in every if not isinstance(plan, str))
+
+
+def _settings(template: type[Plan[Any]], op: Op, gpu: Gpu) -> Iterator[Knobs]:
+    if not op.symbols:
+        return template.settings(op, gpu)
+    return (template.suited(op, knobs) for knobs in template.settings(typical(op), gpu))
 
 
 @functools.lru_cache(maxsize=128)
@@ -97,8 +115,8 @@ def takes(op: Op, gpu: Gpu, *, built_in: bool = False) -> bool:
 def plan_of(candidate: Candidate, gpu: Gpu) -> Plan[Any]:
     """Raises a ValueError with the objection, if there is one."""
     op, template = candidate.variant.inner, TEMPLATES[candidate.template]
-    if objection := template.declines(op, gpu) or _objection(plan := template(op, gpu, candidate.schedule)):
-        raise ValueError(objection)
+    if isinstance(plan := _declines(template, op, gpu) or _planned(template, op, gpu, candidate.schedule), str):
+        raise ValueError(plan)
     return plan
 
 
@@ -113,7 +131,7 @@ def has_plan(candidate: Candidate, gpu: Gpu) -> bool:
 def neighbour_refusal(op: Op, gpu: Gpu) -> str:
     """Why no template takes a layer with its neighbour; empty if one does."""
     template = next(each for each in TEMPLATES.values() if op.neighbour in each.fuses)
-    return template.declines(op, gpu) or "no tile fits this shape" * (not takes(op, gpu))
+    return _declines(template, op, gpu) or "no tile fits this shape" * (not takes(op, gpu))
 
 
 def tensor_core_refusal(op: Op, gpu: Gpu) -> str:
@@ -125,5 +143,5 @@ def tensor_core_refusal(op: Op, gpu: Gpu) -> str:
     if not all(plan.cuda_cores for plan in _plans(conv, gpu) if plan.template in BUILT_IN):
         return ""
     general: type[ConvPlan] = MmaWgradPlan if conv.direction == "wgrad" else MmaPlan
-    objections = (general(conv, gpu, knobs).objection() for knobs in general.settings(conv, gpu))
-    return general.declines(conv, gpu) or next(filter(None, objections), "no tile fits this shape")
+    every = (_planned(general, conv, gpu, knobs) for knobs in _settings(general, conv, gpu))
+    return _declines(general, conv, gpu) or next((x for x in every if isinstance(x, str)), "no tile fits this shape")

@@ -15,6 +15,7 @@ from tvmtc.rewrite.variant import Adapter
 from tvmtc.workload.block import PRECEDING, Block
 from tvmtc.workload.conv import Conv, Shape
 from tvmtc.workload.dtypes import item_bytes, storage
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
@@ -27,7 +28,7 @@ Kind = TypeVar("Kind", bound=Op)
 
 
 def addressable(op: Op) -> bool:
-    return max(map(math.prod, op.tensors.values())) < op.most_elements
+    return max(most(math.prod(shape)) for shape in op.tensors.values()) < op.most_elements
 
 
 class Placement(NamedTuple):
@@ -87,6 +88,7 @@ class Plan(ABC, Generic[Kind]):
     """One setting of a template's knobs on one operator and card, and the sizes that follow from it.
 
     Making a plan and asking for its `objection` takes microseconds: the search does it for thousands.
+    Where the operator's sizes vary, the kernel is right for them all. Raising `Varies` is then an objection too.
     """
 
     template: ClassVar[str]  # the name in logs
@@ -119,6 +121,11 @@ class Plan(ABC, Generic[Kind]):
         Where no performance model ranks them, they come best first.
         """
 
+    @classmethod
+    def suited(cls, op: Kind, knobs: Knobs) -> Knobs:
+        """For an operator whose sizes vary: a setting for one of its shapes, less what only that shape could use."""
+        return knobs
+
     @abstractmethod
     def objection(self) -> str | None:
         """Why this setting cannot work: what it needs, and the limit."""
@@ -137,6 +144,7 @@ class Plan(ABC, Generic[Kind]):
         """(batch, parts, channels, 2), if the kernel can sum up y for a norm at next to no cost.
 
         The parts have equally many of a sample's pixels. Each gets their mean, and their sum of squared deviations.
+        Where sizes vary, that count may be a fraction: the parts then only add up as if they had so many.
         """
         return None
 
@@ -153,7 +161,7 @@ class Plan(ABC, Generic[Kind]):
             *pixels, channels = given.tensors[name]
             if not 0 <= first <= pitch - channels or math.gcd(pitch, first) * item_bytes(given.types[name]) % 16:
                 raise ValueError(f"{name} must lie within its pitch, and both must align to 16 bytes")
-            if math.prod(pixels) * pitch >= given.most_elements:
+            if most(math.prod(pixels)) * pitch >= given.most_elements:
                 raise ValueError(f"the buffer of {name} must have under {given.most_elements:,} elements")
             placements[name] = Placement(pitch, first)
         return placements

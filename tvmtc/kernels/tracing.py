@@ -31,7 +31,7 @@ def trace(candidate: Candidate, gpu: Gpu) -> tuple[Any, Plan[Any] | None]:
         importlib.import_module("..kernel", type(plan).__module__).emit(plan, tensors | slices, dependent)
 
     shapes = {WORKSPACE: (plan.workspace,), **plan.arguments} if plan.workspace else plan.arguments
-    functions = {name: kit.trace(name, shapes, emit, dependent, plan.types | {WORKSPACE: "uint32"})}
+    functions = {name: kit.trace(name, shapes, emit, dependent, plan.types | {WORKSPACE: "uint32"}, op.symbols)}
     if plan.transposer:
         functions[TRANSPOSE] = adapters.trace(plan.transposer, TRANSPOSE, leads=follows)
     if op.training and (packing := plan.packing()) and repacking.is_needed(op, packing):

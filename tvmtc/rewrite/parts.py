@@ -24,7 +24,7 @@ class Parts:
 def parts_of(conv: Conv) -> Parts | None:
     """They do not depend on its type. None for a layer that cannot be divided."""
     pixels = math.prod(conv.image), math.prod(conv.out_image)
-    if conv.training or conv.neighbour:
+    if conv.training or conv.neighbour or conv.symbols:
         return None
     if max(_elements(conv, *pixels)) < LARGEST_SAMPLE:
         length, firsts = _runs(conv.batch, _elements(conv, *pixels))

@@ -15,6 +15,7 @@ import numpy as np
 from tvmtc.errors import UserError
 from tvmtc.workload.activation import activate
 from tvmtc.workload.arrays import Arrays
+from tvmtc.workload.border import Cuts
 from tvmtc.workload.conv import RESIDUAL, SUM, Conv
 from tvmtc.workload.dtypes import ENDS, INTEGERS, sum_type
 from tvmtc.workload.expression import Scalar, cast, clip, symbol
@@ -103,8 +104,12 @@ def with_shortcut(main: Arrays, side: Arrays) -> dict[str, np.ndarray]:
 
 def _inside(conv: Conv, axis: int) -> np.ndarray:
     """For each case and tap along an axis: 1 if the tap meets the image."""
-    at, step = np.array(conv.borders[axis].examples)[:, None], conv.stride[axis]
-    shift = np.arange(conv.window[axis]) * conv.dilation[axis] - conv.padding[axis][0]
+    border, taps, step = conv.borders[axis], np.arange(conv.window[axis]), conv.stride[axis]
+    shift = taps * conv.dilation[axis] - conv.padding[axis][0]
+    if isinstance(border, Cuts):  # in a transposed layer, the last tap reads the first pixel
+        (phase, head, tail), order = border.each_case, taps[::-1] if conv.transposed else taps
+        return np.asarray(((phase - shift) % border.period == 0) & (order >= head) & (order[::-1] >= tail), np.int64)
+    at = np.array(border.examples)[:, None]
     source, rest = np.divmod(at - shift, step) if conv.transposed else (at * step + shift, 0)
     return np.asarray((rest == 0) & (source >= 0) & (source < conv.image[axis]), np.int64)
 

@@ -18,6 +18,7 @@ from tvmtc.tuning.search import estimate
 from tvmtc.workload.arrays import Arrays
 from tvmtc.workload.block import Block
 from tvmtc.workload.dtypes import item_bytes
+from tvmtc.workload.extent import typical
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.layer import Layer
 from tvmtc.workload.op import Op
@@ -49,6 +50,7 @@ class Offer:
             self.wider.workload,
         )
         assert own and wider
+        own, wider = (_typical(op, self.apart[0]) for op in (own, wider))
         if isinstance(wider, Block):
             mean_us = estimate.copy_us(2 * math.prod(wider.tensors["x"]), gpu) + _GAP_US if wider.mean else 0
             return time_us + mean_us + _GAP_US * (len(self.apart) - 1)
@@ -66,6 +68,11 @@ class Offer:
 
     def pays(self, fused: Choice, gpu: Gpu) -> bool:
         return self.may_take(fused) and (fused.time_us or math.inf) < _CLEAR_GAIN * self.time_us(gpu)
+
+
+def _typical(op: Op, choice: Choice) -> Op:
+    """At the shape that the times of a kernel beside it are for."""
+    return typical(op.at(choice.typical)) if op.symbols else op
 
 
 def offers_of(model: Model, layers: Mapping[str, Choice]) -> dict[tuple[str, ...], Offer]:
@@ -94,7 +101,7 @@ def summing(choice: Choice, gpu: Gpu, trusted: Callable[[Candidate], bool]) -> C
     """For a layer before a norm: a kernel that also gives statistics, if that is quicker than a pass for them."""
     if not (choice.candidate and choice.candidate.template and choice.time_us):
         return choice
-    allowed = choice.time_us + saved_us(choice.candidate.variant.outer, STATISTICS, gpu)
+    allowed = choice.time_us + saved_us(_typical(choice.candidate.variant.outer, choice), STATISTICS, gpu)
     for candidate, time_us in ((choice.candidate, choice.time_us), *choice.rivals):
         if time_us < allowed and trusted(candidate) and plan_of(candidate, gpu).statistics:
             return replace(choice, candidate=candidate, time_us=time_us)

@@ -19,6 +19,7 @@ from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.block import Block
 from tvmtc.workload.conv import CHANNELS_FIRST, CHANNELS_LAST, Conv
 from tvmtc.workload.dtypes import FP8, ITEM_BYTES, QUANTIZED, TUNABLE, short
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.layer import Layer
 from tvmtc.workload.op import Op
@@ -77,6 +78,7 @@ def assign(
     op, rewrites, reason = layer.workload, list[str](), ""
     if op is None:
         return Assignment(layer=layer, strategy=strategy, reason=layer.problem)
+    strategy = TVMTC if op.symbols else strategy  # the default rules take fixed shapes
     try:
         if isinstance(op, Conv):
             lacking = op.dtype == FP8 and not dtype and not gpu.multiplies(FP8)
@@ -100,9 +102,10 @@ def assign(
     if isinstance(op, Custom) and op.scheduled:
         return Assignment(layer=layer, strategy=GIVEN, variants=(Variant(op),), rewrites=tuple(rewrites))
     if not (found := variants(strategy)):
-        strategy = ANSOR if isinstance(op, Conv) and wmma_objection(op) else METASCHEDULE
         reason = f"no template takes it: {catalogue.tensor_core_refusal(op, gpu) or 'no tile fits this shape'}"
-        found = variants(strategy)
+        if not op.symbols:
+            strategy = ANSOR if isinstance(op, Conv) and wmma_objection(op) else METASCHEDULE
+            found = variants(strategy)
     return Assignment(layer=layer, strategy=strategy, variants=tuple(found), rewrites=tuple(rewrites), reason=reason)
 
 
@@ -164,7 +167,7 @@ def _require_reach(conv: Conv, gpu: Gpu, strategy: str) -> None:
 
 
 def _require_memory(needed: int, gpu: Gpu) -> None:
-    if needed > gpu.memory_bytes:
+    if (needed := most(needed)) > gpu.memory_bytes:
         sizes = f"{needed / 2**30:.1f} GiB of memory, and the {gpu.title} has {gpu.memory_bytes / 2**30:.0f} GiB"
         raise UserError(f"running and checking it needs {sizes}", "use a smaller batch")
 

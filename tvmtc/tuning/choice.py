@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tvmtc.kernels.candidate import Candidate
 from tvmtc.record.report import LOG, MEASURED
 from tvmtc.tuning.assignment import Assignment
+from tvmtc.workload.extent import Values
 
 Timed = tuple[Candidate, float]
 
@@ -24,6 +25,7 @@ class Choice:
     remark: str = ""
     problem: str = ""  # why there is no candidate
     fix: str = ""
+    typical: Values = field(default_factory=dict)  # where sizes vary, the shape about which its times are
 
     @property
     def checked(self) -> bool:

@@ -18,10 +18,12 @@ from tvmtc.record.trial import Trial
 from tvmtc.tuning.assignment import Assignment
 from tvmtc.tuning.builder.pool import Builders
 from tvmtc.tuning.choice import Choice
+from tvmtc.tuning.probing import from_logs, typical_values
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.tuning.search.ranking import Ranking
 from tvmtc.worker import WorkerError
 from tvmtc.workload.cards import CARDS
+from tvmtc.workload.extent import Values
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
@@ -45,14 +47,24 @@ def _twins(gpu: Gpu, shipped: History) -> list[Gpu]:
 class Picker:
     """It takes what the logs of that very card have for a layer; or else what they have for the same layer with
     another epilogue; or else what ships for another card with the same chip; or else what the cost model predicts.
+
+    Where a layer's sizes vary, it is judged at the `probes`.
     """
 
-    def __init__(self, builders: Builders, own: History, shipped: History, user: "UserSearch | None" = None) -> None:
+    def __init__(
+        self,
+        builders: Builders,
+        own: History,
+        shipped: History,
+        user: "UserSearch | None" = None,
+        probes: Sequence[Values] = (),
+    ) -> None:
         self.builders, self.gpu, self.own, self.shipped = builders, builders.gpu, own, shipped
         self.prior = Prior(self.gpu.sm) if shipped.files else Prior()  # it was trained on those logs
         self.twins = _twins(self.gpu, shipped)
         self._ranking = threading.Lock()  # the user's objects need not be safe among threads
-        self.user, self._favourites = user, functools.cache(builders.favourites)
+        self.user, self.probes = user, probes
+        self.favourites = functools.cache(functools.partial(builders.favourites, probes=probes))
 
     def pick(
         self,
@@ -65,7 +77,9 @@ class Picker:
         def pick_one(assignment: Assignment) -> Choice:
             if not assignment.variants:
                 return Choice(assignment=assignment, status=SKIPPED, problem=assignment.reason, fix=assignment.fix)
-            return self._first_that_builds(assignment, [x for x in preferred if x.assignment is assignment], trusted)
+            found = self._first_that_builds(assignment, [x for x in preferred if x.assignment is assignment], trusted)
+            op = assignment.variants[0].outer
+            return replace(found, typical=typical_values(op, self.probes)) if op.symbols else found
 
         with ThreadPoolExecutor(self.builders.jobs + 1) as threads:
             return list(threads.map(pick_one, assignments))
@@ -75,15 +89,26 @@ class Picker:
         trials = self.trials(assignment.strategy, assignment.variants[0].outer)
         outcomes = {trial.candidate: trial.measurement.outcome for trial in trials}
         for choice in itertools.chain(preferred, self.logged(assignment), self._predicted(assignment)):
-            if choice.candidate and outcomes.get(choice.candidate) not in (CRASHED, WRONG_ANSWER):
+            if choice.candidate and outcomes.get(self.pinned(choice.candidate)) not in (CRASHED, WRONG_ANSWER):
                 yield choice
 
+    def typical(self, op: Op) -> Op:
+        """As logs know it."""
+        return op.at(typical_values(op, self.probes)) if op.symbols else op
+
+    def pinned(self, candidate: Candidate) -> Candidate:
+        return candidate.varied(outer=self.typical(candidate.variant.outer))
+
     def trials(self, strategy: str, op: Op, card: Gpu | None = None) -> list[Trial]:
+        op = self.typical(op)
         return [trial for log in (self.shipped, self.own) for trial in log.of((card or self.gpu).name, strategy, op)]
 
     def logged(self, assignment: Assignment) -> Iterator[Choice]:
         """The best of each variant. Then those of the same layer with other epilogues, the nearest in traffic first."""
         op, strategy = assignment.variants[0].outer, assignment.strategy
+        if op.symbols:
+            yield from self._logged_for_range(assignment, op)
+            return
         guess = Choice(assignment=assignment, status=PREDICTED, basis=SIMILAR)
         yield from self._best_of(op, self.gpu, Choice(assignment=assignment, status=REUSED, basis=LOG))
         for card in (self.gpu, *self.twins):
@@ -92,6 +117,14 @@ class Picker:
             for other in others if card is self.gpu else [op, *others]:
                 remark = f"it takes the schedule logged for {other}" + f" on the {card.title}" * (card is not self.gpu)
                 yield from self._best_of(other, card, replace(guess, remark=remark))
+
+    def _logged_for_range(self, assignment: Assignment, op: Op) -> Iterator[Choice]:
+        """These very kernels have not run, so they count as similar ones."""
+        fixed = replace(assignment, variants=tuple(replace(x, outer=self.typical(op)) for x in assignment.variants))
+        if found := next(self.logged(fixed), None):
+            rivals = from_logs(found.rivals, op, self.prior, self.gpu, self.probes)
+            found = replace(found, assignment=assignment, basis=SIMILAR, rivals=rivals)
+            yield from (replace(found, candidate=kernel, time_us=time_us) for kernel, time_us in rivals[:_SPARES])
 
     def _best_of(self, logged: Op, card: Gpu, blank: Choice) -> Iterator[Choice]:
         assignment, op = blank.assignment, blank.assignment.variants[0].outer
@@ -121,8 +154,8 @@ class Picker:
             return
         plain = [each for each in assignment.variants if not each.dependent]  # overlap is only ever measured
         rankings: list[Ranking] = []
-        if assignment.allowed is None and catalogue.TEMPLATES.keys() == catalogue.BUILT_IN:
-            futures = [self._favourites(each, self.prior, _SPARES) for each in plain]
+        if variant.outer.symbols or (assignment.allowed is None and catalogue.TEMPLATES.keys() == catalogue.BUILT_IN):
+            futures = [self.favourites(each, self.prior, _SPARES) for each in plain]
             found = [future.result() for future in futures]
         else:  # the workers know nothing of the user's wishes
             rankings = [Ranking(each, self.gpu, self.prior, allows=assignment.allows) for each in plain]

@@ -58,7 +58,8 @@ class Sharing:
                 if not (kernel := other.candidate) or not self._has(kernel, form):
                     continue
                 if other is choice or trusted(kernel) or _builds_well(kernel, picker):
-                    return replace(other, rivals=[x for x in other.rivals if self._has(x[0], form)])
+                    rivals = [x for x in other.rivals if self._has(x[0], form)]
+                    return replace(other, rivals=rivals, typical=choice.typical)
             return choice
 
         with ThreadPoolExecutor(picker.builders.jobs + 1) as threads:
@@ -79,13 +80,17 @@ class Sharing:
         yield choice
         for logged in picker.logged(assignment := choice.assignment):
             for kernel, time_us in sorted(logged.rivals, key=lambda rival: rival[1]):
-                yield replace(logged, candidate=kernel, time_us=time_us, own=picker.own.has(self._gpu.name, kernel))
+                yield replace(
+                    logged, candidate=kernel, time_us=time_us, own=picker.own.has(self._gpu.name, picker.pinned(kernel))
+                )
         plain = (x for x in assignment.variants if not x.dependent)
-        futures = [picker.builders.favourites(x, picker.prior, _SPARES, form=form) for x in plain]
+        futures = [picker.favourites(x, picker.prior, _SPARES, form=form) for x in plain]
         rivals = sorted((rival for future in futures for rival in future.result()), key=lambda rival: rival[1])
         failed = {x.candidate for x in picker.trials(TVMTC, assignment.variants[0].outer) if not x.valid}
         guess = Choice(assignment=assignment, status=PREDICTED, basis=MODEL, rivals=rivals)
-        yield from (replace(guess, candidate=x, time_us=time_us) for x, time_us in rivals if x not in failed)
+        yield from (
+            replace(guess, candidate=x, time_us=time_us) for x, time_us in rivals if picker.pinned(x) not in failed
+        )
 
 
 def _joins(op: Op | None) -> bool:

@@ -13,7 +13,7 @@ from tvmtc.errors import UserError
 from tvmtc.workload import encoding, extent
 from tvmtc.workload.activation import ACTIVATIONS, activate, bounds
 from tvmtc.workload.arrays import Arrays
-from tvmtc.workload.border import Border
+from tvmtc.workload.border import Border, Cuts
 from tvmtc.workload.dtypes import FP8, INTEGERS, ITEM_BYTES, QUANTIZED, short, storage, sum_type
 from tvmtc.workload.expression import Scalar, symbol
 from tvmtc.workload.index import Shape
@@ -249,16 +249,20 @@ class Conv(Op):
         return self.dtype in QUANTIZED
 
     @cached_property
-    def borders(self) -> tuple[Border, ...]:
+    def borders(self) -> tuple[Border | Cuts, ...]:
         """For each axis of y, the positions whose windows meet the image in different taps."""
-        borders = []
+        borders: list[Border | Cuts] = []
         for axis, (size, step, span) in enumerate(zip(self.out_image, self.stride, self.span, strict=True)):
-            before = self.padding[axis][0]
-            if self.transposed:
-                tail = size + before - self.image[axis] * step
+            before, gap, image = self.padding[axis][0], self.dilation[axis], self.image[axis]
+            if extent.varies(image) and self.transposed:
+                borders.append(Cuts.of(size, step, 1, gap, span - 1 - before, (image - 1) * step - before))
+            elif extent.varies(image):
+                borders.append(Cuts.of(size, 1, step, gap, before, image + before - span))
+            elif self.transposed:
+                tail = size + before - image * step
                 borders.append(Border.of(size, max(0, span - 1 - before), step, max(0, tail)))
             else:
-                whole = (self.image[axis] + before - span) // step + 1  # windows that end inside the image
+                whole = (image + before - span) // step + 1  # windows that end inside the image
                 borders.append(Border.of(size, -(-before // step), 1, max(0, size - whole)))
         return tuple(borders)
 
@@ -328,7 +332,7 @@ class Conv(Op):
         if self.shortcut:
             return self.bytes - (self.parts[1].bytes - self.parts[1].bytes_touched)
         used = math.prod(
-            min(size, out * r) for size, out, r in zip(self.image, self.out_image, self.window, strict=True)
+            extent.smaller(size, out * r) for size, out, r in zip(self.image, self.out_image, self.window, strict=True)
         )
         return self.bytes - self.batch * (math.prod(self.image) - used) * self.in_channels * ITEM_BYTES[self.dtype]
 

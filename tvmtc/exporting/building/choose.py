@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from tvmtc.tuning.picker import Picker, earlier
 from tvmtc.workload.block import Block
 from tvmtc.workload.conv import CHANNELS_LAST, Conv
 from tvmtc.workload.dtypes import QUANTIZED
+from tvmtc.workload.extent import Values
 from tvmtc.workload.layer import Layer
 from tvmtc.workload.op import Op
 
@@ -41,14 +42,16 @@ class Chooser:
         any_layout: bool = False,
         divide: bool = False,
         logs: log.History | None = None,
+        probes: Sequence[Values] = (),
     ) -> None:
         """With `any_layout`, a channels-first layer keeps the channels-first kernel that the run has for it.
 
-        `divide` is that of `assign`. `logs` are the user's own, in place of the run's.
+        `divide` is that of `assign`. `logs` are the user's own, in place of the run's. `probes` are the picker's.
         """
         self._any_layout, self._divide = any_layout, divide
         self.gpu, run = builders.gpu, folder and RunFolder(folder)
-        self.picker = Picker(builders, earlier([run.logs] if run else []) if logs is None else logs, log.shipped())
+        own = earlier([run.logs] if run else []) if logs is None else logs
+        self.picker = Picker(builders, own, log.shipped(), probes=probes)
         self.warnings = [anonymous(warning, folder) for warning in self.picker.own.warnings if folder]
         self._winners = run.read_winners() if run else []
         report = run and run.read_report()
@@ -94,7 +97,10 @@ class Chooser:
         choices = self.picker.pick(assignments, list(filter(None, preferred)), self.trusts)
         self._verdicts = {x: why for x, why in self._verdicts.items() if x not in winners}  # of an earlier choice
         for winner, own, choice in zip(winners, preferred, choices, strict=True):
-            if winner and (choice is own or not (own or winner.basis)):  # an old run's guess is simply made again
+            if winner and choice.typical:  # it has competed with the rest of its log
+                served = choice.own or winner.basis != MEASURED
+                self._verdicts[winner] = "" if served else "its quickest kernels do not take the range of shapes"
+            elif winner and (choice is own or not (own or winner.basis)):  # an old run's guess is simply made again
                 self._verdicts[winner] = ""
             elif winner:
                 self._verdicts.setdefault(winner, "its kernel is lost, no longer builds, or has since failed")
@@ -142,7 +148,7 @@ class Chooser:
         """One for the same operator. Or else one for the same node, which is now read with another epilogue."""
         if self._foreign or not layer.workload:
             return None
-        whole, matches = _plain(layer.workload), {}
+        whole, matches = _plain(self.picker.typical(layer.workload)), {}
         parts = isinstance(whole, Conv) and not addressable(replace(whole, dtype="float32")) and parts_of(whole)
         for winner in self._winners:
             tuned, named = _plain(winner.candidate.variant.outer), _names(winner, layer)
@@ -168,7 +174,7 @@ class Chooser:
         return None
 
     def _as_choice(self, winner: Winner | None, assignment: Assignment) -> Choice | None:
-        if not (winner and winner.candidate.schedule and assignment.workload):
+        if not (winner and winner.candidate.schedule and assignment.workload) or assignment.workload.symbols:
             return None
         candidate, logged = winner.candidate.varied(outer=assignment.workload), winner.basis in (MEASURED, LOG)
         return Choice(

@@ -194,7 +194,11 @@ class Export:
             types = {x.workload.dtype for node in floats if (x := self.layers[node].assignment.layer).workload}
             if FP8 in types and not (gpu := self.builders.gpu).multiplies(FP8):
                 yield f"The {gpu.title} has no fp8, so the file's fp8 layers run in fp16."
-        unchecked = [(step.name, _source(choice)) for step, choice in self.choices.items() if not choice.checked]
+        unchecked = [
+            (step.name, _source(choice))
+            for step, choice in self.choices.items()
+            if not (choice.checked or choice.typical)
+        ]
         if adapted := [name for name, source in unchecked if source in (TUNED, LOGGED)]:
             yield (
                 f"The run's schedules serve {counted(len(adapted), 'layer')}, from {adapted[0]} on, whose epilogues "

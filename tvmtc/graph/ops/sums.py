@@ -2,17 +2,22 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tvmtc.graph.ir import CONSTANT, Node, constant
+from tvmtc.graph.ir import CONSTANT, Node, constant, operator
 from tvmtc.graph.ops import layers, views
 from tvmtc.graph.ops.elementwise import binary, cast, compute
 from tvmtc.graph.reference import small_value, value_of
+from tvmtc.graph.value import Value
 from tvmtc.rewrite.quantize import weight_sums
+from tvmtc.workload.border import Border, Cuts
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.dtypes import ENDS, FP8
+from tvmtc.workload.expression import Scalar
+from tvmtc.workload.index import Index, clamp
 
 _LEAST_SCALE = 2.0**-60  # a batch norm may have made one 0
 
@@ -57,6 +62,19 @@ def fp8_sums(like: Node, x: Node, x_scale: float, w: Node, w_scale: np.ndarray) 
     return layers.changed(like, conv, {"x": x, "w": w}, dtype="float32", numbers=numbers)
 
 
+@operator()
+def _by_position(table: Value, *, axis: int, size: int, cuts: Cuts) -> Value:
+    """With each position's case along an axis, in place of the cases."""
+
+    def element(index: Sequence[Index]) -> Scalar:
+        at = index[axis] * cuts.scale
+        ends = (at * -1 + cuts.start, cuts.head), (at - cuts.end, cuts.tail)
+        head, tail = (clamp(beyond + (cuts.gap - 1), most * cuts.gap + 1) // cuts.gap for beyond, most in ends)
+        return table[[*index[:axis], cuts.case(index[axis] % cuts.period, head, tail), *index[axis + 1 :]]]
+
+    return Value((*table.shape[:axis], size, *table.shape[axis + 1 :]), table.dtype, element)
+
+
 def _weights_inside(y: Node) -> Node:
     """For each of a layer's results, the sum of its weights that meet the image. It is ready to broadcast."""
     conv: Conv = y["conv"]
@@ -70,5 +88,8 @@ def _weights_inside(y: Node) -> Node:
     if math.prod(shape) == conv.out_channels:
         return views.along(table, y["axis"], y.rank)
     for axis, border in enumerate(conv.borders):
-        table = views.gather(table, constant(border.case_of_each, "int32"), axis=axis) if border.cases > 1 else table
+        if border.cases > 1 and isinstance(border, Cuts):
+            table = _by_position(table, axis=axis, size=conv.out_image[axis], cuts=border)
+        elif border.cases > 1 and isinstance(border, Border):
+            table = views.gather(table, constant(border.case_of_each, "int32"), axis=axis)
     return views.move_axis(views.unsqueeze(table, [0]), -1, y["axis"])

@@ -15,8 +15,9 @@ from tvmtc.kernels.common.fragments import Fragments
 from tvmtc.kernels.common.instructions import MULTIPLIES
 from tvmtc.kernels.common.kit import Expr, assign, keep, ptx, registers, u32, when
 from tvmtc.kernels.common.lowering import lower
-from tvmtc.kernels.common.sizes import cdiv, round_up
+from tvmtc.kernels.common.sizes import cdiv, ragged, round_up
 from tvmtc.workload.expression import number
+from tvmtc.workload.extent import least, most
 
 _LOG2_E = math.log2(math.e)
 
@@ -55,21 +56,22 @@ class _Block:
         plan, op = self.plan, self.op
         self.q.start_loading(self.m0)
         for step in range(plan.stages - 1):
-            if step < plan.steps:
-                self.start_loading(step, step)
+            if step < plan.most_steps:
+                with when(kit.less(step, plan.steps)):
+                    self.start_loading(step, step)
             ptx("cp.async.commit_group")
         self.await_oldest()
         self.queries = {
             (slab, channel): self.q.square(0, self.warp_row + 16 * slab, channel, "q")
             for slab, channel in itertools.product(range(plan.slabs), range(0, op.depth, 16))
         }
-        whole, rest = divmod(op.keys, plan.bn)
-        if whole:
+        whole = plan.steps - ragged(op.keys, plan.bn)
+        if whole != 0:
             self.main_loop(whole)
-        if rest:
-            if whole:
+        if whole != plan.steps:
+            if whole != 0:
                 self.await_oldest()
-            self.attend(whole * plan.bn, rest, whole % plan.stages * plan.slot_bytes)
+            self.attend(whole * plan.bn, op.keys - whole * plan.bn, whole % plan.stages * plan.slot_bytes)
         self.write()
 
     def start_loading(self, step: Expr, slot: Expr) -> None:
@@ -86,7 +88,7 @@ class _Block:
         (filling,), next_filling = kit.counter("filling", [plan.stages], [plan.stages - 1])
         with T.serial(steps, unroll=False) as step:
             self.await_oldest()
-            if plan.steps >= plan.stages:  # refill the slot whose last read came before that barrier
+            if plan.most_steps >= plan.stages:  # refill the slot whose last read came before that barrier
                 with when(step + plan.stages - 1 < plan.steps):
                     self.start_loading(step + plan.stages - 1, filling)
                 next_filling()
@@ -96,14 +98,15 @@ class _Block:
 
     def attend(self, first: Expr, keys: int, slot: Expr) -> None:
         """Take in so many keys and their values."""
-        op, scores = self.op, Fragments("scores", self.plan.slabs, round_up(keys, 16))
-        biases = [self.load_bias(row, first, keys) if op.bias else [] for row in self.rows]
-        for channel, key in itertools.product(range(0, op.depth, 16), range(0, keys, 16)):
+        op, longest = self.op, min(most(keys), self.plan.bn)
+        scores = Fragments("scores", self.plan.slabs, round_up(longest, 16))
+        biases = [self.load_bias(row, first, keys, longest) if op.bias else [] for row in self.rows]
+        for channel, key in itertools.product(range(0, op.depth, 16), range(0, longest, 16)):
             queries = [self.queries[slab, channel] for slab in range(self.plan.slabs)]
-            scores.accumulate(self.multiply.mma, queries, self.k.square(slot, key, channel, "k"), key, keys)
+            scores.accumulate(self.multiply.mma, queries, self.k.square(slot, key, channel, "k"), key, longest)
         for row in self.rows:
-            self.weigh(row, scores.row(row)[: cdiv(keys, 8) * 2], biases[row], keys)
-        for key in range(0, keys, 16):
+            self.weigh(row, scores.row(row)[: cdiv(longest, 8) * 2], biases[row], keys)
+        for key in range(0, longest, 16):
             weights = [
                 self.rounded([*scores.fragment(slab, key // 8), *scores.fragment(slab, key // 8 + 1)])
                 for slab in range(self.plan.slabs)
@@ -113,10 +116,10 @@ class _Block:
                     self.multiply.mma, weights, self.v.square(slot, key, channel, "v"), channel, op.width
                 )
 
-    def load_bias(self, row: int, first: Expr, keys: int) -> list[Expr]:
-        cells, words = registers("bias", cdiv(keys, 8) * 2, "uint32"), list[Expr]()
-        for key in range(0, keys, 8):
-            inside = [self.column < keys - key] * (keys - key < 8)
+    def load_bias(self, row: int, first: Expr, keys: int, longest: int) -> list[Expr]:
+        cells, words = registers("bias", cdiv(longest, 8) * 2, "uint32"), list[Expr]()
+        for key in range(0, longest, 8):
+            inside = [self.column < keys - key] * (least(keys) - key < 8)
             words += kit.load_or_zero(cells, key // 4, self.bias(self.bias_rows[row] + first + key), 2, inside, 4)
         return [T.reinterpret("float32", word) for word in words]
 
@@ -125,7 +128,7 @@ class _Block:
         for at, score in enumerate(scores):
             if bias:
                 ptx("fma.rn.f32", score, score, T.float32(self.op.scale), bias[at])
-            if (key := at // 2 * 8 + at % 2) + 6 >= keys:
+            if (key := at // 2 * 8 + at % 2) + 6 >= least(keys):
                 ptx("mov.b32", score, T.Select(self.column < keys - key, score, lower(number(-math.inf), {})))
         old, new = self.greatest[row], _across_lanes(_maximum, functools.reduce(_maximum, scores, self.greatest[row]))
         factor = T.float32(_LOG2_E * (1 if bias else self.op.scale))

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tvmtc.kernels.common.sizes import cdiv, round_up
+from tvmtc.kernels.common.sizes import cdiv, ragged, round_up
 from tvmtc.kernels.template import Knobs, Plan
 from tvmtc.workload.attention import Attention, fits
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 
 _MMA_SYNC_FLOP, _L2_BYTES = 2560, 32  # the most that an SM multiplies with mma.sync, and loads, in a cycle
@@ -48,18 +49,19 @@ class AttentionPlan(Plan[Attention]):
         self.tiles = {name: Tile(op, name, self.bn if name in "kv" else self.bm) for name in "qkvy"}
         self.slot_bytes = self.tiles["k"].bytes + self.tiles["v"].bytes
         # The queries pass through the slot that is filled last, and the results through all of them.
-        self.queries_at = min(self.stages - 1, self.steps) * self.slot_bytes
-        slots = min(self.stages, self.steps) * self.slot_bytes
+        self.most_steps = most(self.steps)
+        self.queries_at = min(self.stages - 1, self.most_steps) * self.slot_bytes
+        slots = min(self.stages, self.most_steps) * self.slot_bytes
         self.shared_bytes = max(slots, self.queries_at + self.tiles["q"].bytes, self.tiles["y"].bytes)
         self.copies = sum(cdiv(x.lines * x.length, x.vector * self.threads) for x in map(self.tiles.__getitem__, "kv"))
         slab = round_up(op.depth, 16) // 4 + round_up(op.width, 8) // 2 + self.bn // (1 if op.bias else 2) + 6
-        self.registers = self.slabs * slab + (44 + self.copies if self.steps > 1 else 24)
+        self.registers = self.slabs * slab + (44 + self.copies if self.most_steps > 1 else 24)
         if self.slabs == 1 and self.bn == 16:  # nothing is smaller, so the widest heads may spill a little
             self.registers = min(_REGISTERS, self.registers)
         # Blocks that are to share an SM. Registers are granted in each quarter of it.
         warps = 4 * (512 // round_up(self.registers, 8))
         room = min(gpu.resident_blocks(self.threads, self.shared_bytes, self.registers), warps // self.warps)
-        self.per_sm = min(room, cdiv(self.blocks, gpu.sms))
+        self.per_sm = min(room, cdiv(most(self.blocks), gpu.sms))
 
     @classmethod
     def declines(cls, op: Attention, gpu: Gpu) -> str | None:
@@ -69,7 +71,7 @@ class AttentionPlan(Plan[Attention]):
             return "its heads are too large for a warp's registers, or of an odd size"
         if any(Tile(op, name, 16).vector < 2 for name in "qkv") or op.y.vector(op.shapes["y"], -1) < 2:
             return "it copies aligned pairs of elements"
-        if op.bias and (op.bias.vector((*op.stack, op.queries, 2), -1) < 2 or op.bias.size % 2):
+        if op.bias and (op.bias.vector((*op.stack, op.queries, 2), -1) < 2 or ragged(op.bias.size, 2)):
             return "it reads the bias in aligned pairs of keys"
         return super().declines(op, gpu)
 

@@ -7,6 +7,7 @@ from tvmtc.compat.core import T
 from tvmtc.kernels.attention.plan import Tile
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.kit import Expr, all_of, keep, ptx, u32, when
+from tvmtc.kernels.common.sizes import ragged
 
 
 class Mover:
@@ -30,8 +31,8 @@ class Mover:
         left = [keep("left", size - at) for size, at in zip(tile.extents, start, strict=True)]
         with when(self.takes_part):
             for line in range(0, tile.lines, self.apart):
-                inside = [self.line + line < left[0]] * bool(tile.extents[0] % tile.lines)
-                inside += [self.position < left[1]] * bool(tile.extents[1] % tile.length)
+                inside = [kit.less(self.line + line, left[0])] * ragged(tile.extents[0], tile.lines)
+                inside += [kit.less(self.position, left[1])] * ragged(tile.extents[1], tile.length)
                 with when(line + self.apart <= tile.lines or self.line + line < tile.lines):
                     yield self.in_tile + line * tile.pitch, self.at(source + line * tile.strides[0]), inside
 

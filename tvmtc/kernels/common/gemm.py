@@ -1,17 +1,17 @@
 """What the two implicit-GEMM plans share: weight packing, channel order and the sizes of a split reduction."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tvmtc.kernels.common.sizes import cdiv, round_up
+from tvmtc.kernels.common.sizes import cdiv, ragged, round_up
 from tvmtc.kernels.common.view import View
 from tvmtc.kernels.template import Packing
 from tvmtc.workload.conv import CHANNELS_FIRST, Conv, Shape
+from tvmtc.workload.extent import divisor, least, most
 
 
 @functools.lru_cache(maxsize=256)
@@ -21,7 +21,7 @@ def fold_patches(conv: Conv) -> Conv:
     Where windows move in whole groups of pixels, as in a patch embedding, a group is one pixel with all their channels,
     which copies in wide vectors. Where they do not overlap from line to line, each band of lines is a sample.
     """
-    group = math.gcd(conv.stride[-1], conv.window[-1], conv.image[-1], conv.padding[-1][0])
+    group = divisor(conv.stride[-1], conv.window[-1], conv.image[-1], conv.padding[-1][0])
     if group == 1 or conv.groups > 1 or conv.dilation[-1] > 1 or (conv.in_channels % 8 == 0 and group <= 8):
         return conv
     if conv.layout == CHANNELS_FIRST:
@@ -36,7 +36,7 @@ def fold_patches(conv: Conv) -> Conv:
         padding=(*conv.padding[:-1], (before // group, after // group)),
     )
     band = conv.stride[0]
-    if conv.rank == 1 or conv.span[0] != band or conv.image[0] % band or any(conv.padding[0]):
+    if conv.rank == 1 or conv.span[0] != band or ragged(conv.image[0], band) or any(conv.padding[0]):
         return folded
     bands = conv.batch * conv.image[0] // band
     return replace(folded, batch=bands, image=(band, *folded.image[1:]), stride=(1, *folded.stride[1:]))
@@ -125,8 +125,8 @@ class Gains:
         self.conv, self.bk, self.names = conv, bk, conv.prologue.tensors if conv.prologue else ()
         self.rows = conv.batch if conv.prologue and conv.prologue.per_sample else 1
         self.sample_pixels = pixels = conv.pixels // self.rows
-        latest_start = pixels - math.gcd(pixels, tile_pixels)  # of a tile, within a sample
-        self.samples = min(self.rows, cdiv(latest_start + tile_pixels, pixels))
+        beyond = tile_pixels - divisor(pixels, tile_pixels)  # the most that a tile has past its first sample
+        self.samples = min(most(self.rows), 1 + cdiv(beyond, least(pixels)))
         self.table_bytes = round_up(self.samples, 8) * 2 * bk
         self.shared_bytes = len(self.names) * self.table_bytes
         self.loaded_rows = len(self.names) * self.samples

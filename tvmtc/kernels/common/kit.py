@@ -9,11 +9,13 @@ from typing import Any
 
 from tvmtc.compat.core import IRBuilder, T
 from tvmtc.kernels.common.instructions import Multiply
+from tvmtc.kernels.common.parameters import divided, passed, signature
 from tvmtc.kernels.common.sizes import cdiv, round_up, strides
-from tvmtc.workload.dtypes import carrier, item_bytes
+from tvmtc.workload.dtypes import item_bytes
+from tvmtc.workload.extent import Extent, Size, Symbol, Varies, most, smaller, varies
 from tvmtc.workload.gpu import Gpu
 
-Expr = Any  # a TIR expression, or a Python number
+Expr = Any  # a TIR expression, a Python number or an Extent
 Pointer = Callable[[Expr], Expr]  # from a flat element offset to that element's address
 _DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}  # TVM's spelling
 
@@ -24,16 +26,18 @@ def trace(
     body: Callable[[dict[str, Any]], None],
     dependent: bool = False,
     types: Mapping[str, str] | None = None,
+    symbols: Sequence[Symbol] = (),
 ) -> Any:
     """The PrimFunc `name`, with one argument per shape, in fp16 unless `types` differ. `body` gets them by name.
 
     A `dependent` kernel may start early, so its body must call `await_previous_kernel`.
+    Its sizes may depend on the `symbols`, which are its last arguments.
     """
     with IRBuilder() as builder, T.prim_func():
         T.func_name(name)
         T.func_attr({"global_symbol": name, "tirx.noalias": True, **(_DEPENDENT_LAUNCH if dependent else {})})
-        types = types or dict.fromkeys(shapes, "float16")
-        body({key: T.arg(key, T.Buffer(tuple(shape), carrier(types[key]), align=16)) for key, shape in shapes.items()})
+        with signature(shapes, types or dict.fromkeys(shapes, "float16"), symbols) as tensors:
+            body(tensors)
     return builder.get()
 
 
@@ -43,7 +47,7 @@ def launch(blocks: int, threads: int, per_sm: int, shared_bytes: int, cluster: i
     bounds = T.attr({"tirx.launch_bounds_min_blocks_per_sm": per_sm})
     bounds.add_callback(lambda: bounds.__exit__(None, None, None))  # stays open until the function ends
     bounds.__enter__()
-    block = IRBuilder.name("block", T.cta_id([blocks]))
+    block = IRBuilder.name("block", T.cta_id([passed(blocks) if varies(blocks) else blocks]))
     if cluster > 1:
         T.cta_id_in_cluster([cluster])
     thread = IRBuilder.name("thread", T.thread_id([threads]))
@@ -118,7 +122,7 @@ def prefetch_weights(w: Any, gpu: Gpu, block: Expr, blocks: int, thread: Expr) -
     """Have the first blocks each bring a share into L2. In a whole model, weights seldom stay there between calls."""
     size = math.prod(map(int, w.shape)) * item_bytes(str(w.dtype)) // 16 * 16
     if 0 < size <= gpu.l2_bytes // 4:
-        share = round_up(cdiv(size, min(blocks, gpu.sms)), 128)
+        share = round_up(cdiv(size, smaller(blocks, gpu.sms)), 128)
         with when(T.EQ(thread, 0), block < cdiv(size, share)):
             start = keep("start", block * share)
             ptx("cp.async.bulk.prefetch.L2.global", halves_pointer(w)(start // 2), u32(T.min(share, size - start)))
@@ -183,8 +187,8 @@ def assign(cells: Any, index: Expr, value: Expr) -> None:
 
 
 def keep(name: str, value: Expr) -> Expr:
-    """Compute an int32 once, here. Python integers stay as they are."""
-    if isinstance(value, int):
+    """Compute an int32 once, here. Python integers and Extents stay as they are."""
+    if isinstance(value, int | Extent):
         return value
     cell = registers(name, 1, "int32")
     assign(cell, 0, value)
@@ -203,12 +207,12 @@ def counter(name: str, limits: Sequence[int], start: Sequence[Expr]) -> tuple[li
     def advance() -> None:
         carry: Expr = 1
         for i, limit in enumerate(limits):
-            if limit > 1:
+            if limit != 1:
                 bumped = keep("bumped", digits[i] + carry)
                 carry = i32(T.EQ(bumped, limit))
                 assign(digits, i, T.Select(T.EQ(bumped, limit), 0, bumped))
 
-    return [digits[i] if limit > 1 else 0 for i, limit in enumerate(limits)], advance
+    return [digits[i] if limit != 1 else 0 for i, limit in enumerate(limits)], advance
 
 
 def u32(value: Expr) -> Expr:
@@ -223,7 +227,9 @@ def div(a: Expr, b: int) -> Expr:
     """a // b for a >= 0. Unsigned, since TVM adds a correction wherever it cannot prove the sign."""
     if b == 1:
         return a
-    return a // b if isinstance(a, int) else keep("quotient", i32(T.truncdiv(u32(a), u32(b))))
+    if isinstance(a, int | Extent):
+        return a // b
+    return keep("quotient", i32(divided(u32(a), b) if varies(b) else T.truncdiv(u32(a), u32(b))))
 
 
 def div_mod(a: Expr, b: int) -> tuple[Expr, Expr]:
@@ -235,7 +241,7 @@ def unravel(index: Expr, extents: Sequence[int]) -> list[Expr]:
     """Digits, slowest first. The first axis longer than 1 takes any excess."""
     digits = []
     for extent, stride in zip(extents, strides(extents), strict=True):
-        digit, index = div_mod(index, stride) if extent > 1 else (0, index)
+        digit, index = div_mod(index, stride) if most(extent) > 1 else (0, index)
         digits.append(digit)
     return digits
 
@@ -261,7 +267,24 @@ def share_of(first: Expr, count: Expr, blocks: int, rank: Expr) -> tuple[Expr, E
 
 def below(value: Expr, limit: int) -> Expr:
     """0 <= value < limit, in one comparison. TVM fails on an unsigned cast of a range that it sees go negative."""
-    return 0 <= value < limit if isinstance(value, int) else u32(keep("unsigned", value)) < u32(limit)
+    if isinstance(value, int):
+        return value >= 0 and less(value, limit)
+    return u32(keep("unsigned", value)) < u32(limit)
+
+
+def less(a: Expr, b: Expr) -> Expr:
+    """a < b: a bool where the whole range has one answer, and otherwise the kernel's own comparison."""
+    try:
+        return a < b
+    except Varies:
+        return i32(a) < i32(b)
+
+
+def reciprocal(size: Size) -> Expr:
+    """In fp32."""
+    if not varies(size):
+        return T.float32(1 / size)
+    return passed(size, "reciprocal", "float32", lambda x: T.float64(1) / T.Cast("float64", x))
 
 
 def all_of(*conditions: Expr) -> Expr:

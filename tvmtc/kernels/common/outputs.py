@@ -8,8 +8,9 @@ from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.epilogue import add_packed, finish
 from tvmtc.kernels.common.kit import Expr, div_mod, load_or_zero, registers, store, when
 from tvmtc.kernels.common.requantize import Requantizer
-from tvmtc.kernels.common.sizes import cdiv, strides
+from tvmtc.kernels.common.sizes import cdiv, ragged, strides
 from tvmtc.kernels.common.view import View
+from tvmtc.workload.extent import varies
 
 Vectors = list[list[Expr]]  # the packed words of each access that a run takes
 _EARLY_WORDS = 32  # a lane with more of a quantized layer's constants leaves them in memory until it needs them
@@ -33,6 +34,11 @@ class _Target(NamedTuple):
     inside: list[Expr]
 
 
+def _whole_shape(buffer: Any, shape: Sequence[int]) -> list[int]:
+    """Of the buffer that a tensor is, or is a slice of."""
+    return [size if varies(size) else int(held) for size, held in zip(shape, buffer.shape, strict=True)]
+
+
 class Outputs:
     """For float layers. `outputs_for` picks the class."""
 
@@ -41,10 +47,10 @@ class Outputs:
     ) -> None:
         """`paired` is that of `finish`."""
         self.paired = paired
-        self.shapes = {name: tuple(map(int, buffer.shape)) for name, buffer in buffers.items()}  # of whole buffers
+        self.shapes = {x: _whole_shape(buffers[x], view.layer.y_shape) for x in ("y", "residual") if x in buffers}
         self.view, self.layer, self.run, self.width = view, view.layer, run, view.store_width(run)
-        self.ragged_rows = bool(view.plain.pixels % tile[0])
-        self.ragged_columns = bool(view.plain.group_out % tile[1])
+        self.ragged_rows = ragged(view.plain.pixels, tile[0])
+        self.ragged_columns = ragged(view.plain.group_out, tile[1])
         self.at = {name: kit.pointer(buffer) for name, buffer in buffers.items() if name not in ("x", "w", "levels")}
         self.words = cdiv(self.width * view.y_item, 4)
         self.firsts = range(0, run, self.width)
@@ -112,7 +118,7 @@ class Outputs:
 
     def _target(self, place: Place, first: int, name: str = "y") -> _Target:
         layer, plain, (channel, inside) = self.layer, self.view.plain, self._channel(place, first)
-        inside += [place.pixel < plain.pixels] * self.ragged_rows
+        inside += [kit.less(place.pixel, plain.pixels)] if self.ragged_rows else []
         if not self.needs_position:
             return _Target(place.pixel * self.shapes[name][-1] + channel, (), inside)
         sample, *position = kit.unravel(place.pixel, (plain.batch, *plain.out_image))

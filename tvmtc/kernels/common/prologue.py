@@ -11,7 +11,7 @@ _MINUS_ZEROS = 0x80008000  # adding them changes no product
 
 def first_sample(gains: Gains, first_pixel: Expr) -> Expr:
     """The row of x_gain and x_shift with which a tile's tables start."""
-    return div(first_pixel, gains.sample_pixels) if gains.rows > 1 else 0
+    return div(first_pixel, gains.sample_pixels) if gains.rows != 1 else 0
 
 
 class Scaler:

@@ -11,14 +11,23 @@ import numpy as np
 
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import varies
 
 
-def taps_in_reach(conv: Conv, first: Any, pixels: int, least: Any, most: Any) -> tuple[Any, Any]:
-    """The first tap and the count, which is at least 1. `first` is an array or TIR, with its minimum and maximum."""
+def taps_in_reach(conv: Conv, first: Any, pixels: int, least: Any, most: Any, div_mod: Any = None) -> tuple[Any, Any]:
+    """The first tap and the count, which is at least 1. `first` is an array or TIR, with its minimum and maximum.
+
+    `div_mod` divides it by a size that varies.
+    """
+
+    def split(value: Any, by: int) -> Any:
+        return div_mod(value, by) if varies(by) else (value // by, value % by)
+
     lines, line = conv.out_image[0], math.prod(conv.out_image[1:])
-    top, bottom = first // line, least(first + pixels - 1, conv.pixels - 1) // line
-    excess = (bottom // lines - top // lines) * lines  # a tile in two samples counts as having every line
-    top, bottom = most(top % lines - excess, 0), least(bottom % lines + excess, lines - 1)
+    ends = first, least(first + pixels - 1, conv.pixels - 1)
+    (sample, top), (last_sample, bottom) = (split(split(end, line)[0], lines) for end in ends)
+    excess = (last_sample - sample) * lines  # a tile in two samples counts as having every line
+    top, bottom = most(top - excess, 0), least(bottom + excess, lines - 1)
     step, gap, before, last_tap = conv.stride[0], conv.dilation[0], conv.padding[0][0], conv.window[0] - 1
     low = least(most(before - bottom * step + gap - 1, 0) // gap, last_tap)
     high = least(most(conv.image[0] - 1 + before - top * step, 0) // gap, last_tap)

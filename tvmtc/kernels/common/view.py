@@ -5,7 +5,6 @@ TF32 channel counts as two, and two 8-bit channels count as one. Only the instru
 """
 
 import functools
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,6 +18,7 @@ from tvmtc.rewrite.phases import Phases
 from tvmtc.rewrite.separate_phases import SeparatePhases
 from tvmtc.workload.conv import CHANNELS_FIRST, Conv, Shape
 from tvmtc.workload.dtypes import FP8, ITEM_BYTES, short
+from tvmtc.workload.extent import divisor
 from tvmtc.workload.gpu import Gpu
 
 
@@ -100,7 +100,7 @@ class View:
 
     def store_width(self, run: int) -> int:
         """How many of a run of neighbouring channels one aligned store can take."""
-        return 1 if self.planar else math.gcd(run, self.layer.y_channels // self.layer.groups, 16 // self.y_item)
+        return 1 if self.planar else divisor(run, self.layer.y_channels // self.layer.groups, 16 // self.y_item)
 
     def packing(self, of_plain: Packing) -> Packing:
         return of_plain if self.plain == self.given else _Rearranged(self.given, of_plain)

@@ -3,8 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from tvmtc.kernels.common.sizes import cdiv
+from tvmtc.kernels.common.sizes import cdiv, exceeds
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import most
 
 
 class Span(NamedTuple):
@@ -16,7 +17,7 @@ class Span(NamedTuple):
     offsets: tuple[int, ...]
 
     def may_overrun(self, offset: int) -> bool:
-        return (self.tiles - 1) * self.step + offset >= self.size
+        return exceeds((self.tiles - 1) * self.step + offset + 1, self.size)
 
     @property
     def unguarded(self) -> float:
@@ -39,7 +40,7 @@ def axis_of(layer: Conv, axis: int, tile: int, rolled: bool) -> Axis:
     """
     size, outputs, stride = layer.image[axis], layer.out_image[axis], layer.stride[axis]
     tiles = cdiv(outputs, tile)
-    y = Span(outputs, tiles, tile * (tiles > 1), tuple(range(min(tile, outputs))))
+    y = Span(outputs, tiles, tile * (tiles != 1), tuple(range(min(tile, most(outputs)))))
     if rolled:
         return Axis(Span(size, size, 1, (0,)), y, (((0, 0),),), 1)
     step = y.step // stride if layer.transposed else y.step * stride
@@ -50,7 +51,7 @@ def axis_of(layer: Conv, axis: int, tile: int, rolled: bool) -> Axis:
             met = [(out, (out - shift) // stride) for out in y.offsets if (out - shift) % stride == 0]
         else:
             met = [(out, out * stride + shift) for out in y.offsets]
-        reach.append([(out, at) for out, at in met if -(tiles - 1) * step <= at < size])
+        reach.append([(out, at) for out, at in met if -(most(tiles) - 1) * step <= at < most(size)])
     index = {at: i for i, at in enumerate(sorted({at for met in reach for _, at in met}))}
     pairs = tuple(tuple((out, index[at]) for out, at in met) for met in reach)
     return Axis(Span(size, tiles, step, tuple(index)), y, pairs, sum(map(len, pairs)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.direct.axis import Span
 from tvmtc.workload.conv import Shape
+from tvmtc.workload.extent import divisor
 
 
 class Piece(NamedTuple):
@@ -78,7 +79,7 @@ class Footprint:
 def _cut(span: Span, channels: int, run: int, planar: bool, item: int) -> tuple[tuple[Piece, ...], int]:
     """A row's pieces, and the registers that they fill."""
     pitch = 1 if planar else channels
-    aligned = math.gcd(span.size * pitch, span.step * pitch) if planar or run == channels else math.gcd(run, channels)
+    aligned = divisor(span.size * pitch, span.step * pitch) if planar or run == channels else math.gcd(run, channels)
     width = math.gcd(16 // item, aligned)
     vectors: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
     for cell, (column, channel) in enumerate(itertools.product(span.offsets, range(run))):

@@ -7,6 +7,7 @@ from typing import Any
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.kit import Expr, keep, registers, when
+from tvmtc.kernels.common.sizes import ragged
 from tvmtc.kernels.direct.cells import Cells
 from tvmtc.kernels.direct.patch import Patch, input_patch, output_patch, stream_rows
 from tvmtc.kernels.direct.plan import DirectPlan
@@ -33,7 +34,7 @@ class _Kernel:
         else:
             self.slot, self.lane, self.share = kit.unravel(thread, (plan.slots, plan.lanes, plan.shares))
         index, self.active = keep("tile", pixel_block * plan.slots + self.slot), []
-        if tile.count % plan.slots:  # threads past the end repeat the last tile, and write nothing
+        if ragged(tile.count, plan.slots):  # threads past the end repeat the last tile, and write nothing
             index, self.active = keep("clamped", T.min(index, tile.count - 1)), [index < tile.count]
         self.place = kit.unravel(index, tile.grid)
         channel_set = keep("channel_set", channel_block * plan.lanes + self.lane)

@@ -11,6 +11,7 @@ from tvmtc.kernels.common.lowering import convert, lower
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.excite.plan import AHEAD, IN_FLIGHT, ExcitePlan, Matrix
 from tvmtc.workload.approximation import approximated
+from tvmtc.workload.extent import most
 
 
 def emit(plan: ExcitePlan, buffers: dict[str, Any], dependent: bool) -> None:
@@ -66,8 +67,8 @@ class _Columns:
 
         add(self.loaded)
         if rest := matrix.loads - len(self.loaded):
-            count = cdiv(rest, trips := cdiv(rest, IN_FLIGHT))
-            with T.serial(trips, unroll=False) as trip:
+            count = cdiv(most(rest), cdiv(most(rest), IN_FLIGHT))
+            with T.serial(cdiv(rest, count), unroll=False) as trip:
                 add(self._load(len(self.loaded) + trip * count, count))
         with when(self.group < matrix.groups):
             for at in range(0, 8 * self.results, 4):
@@ -127,7 +128,7 @@ class _Block:
         corner = keep("corner", sample * plan.pixels * channels + channel)
         columns.open(lambda row: x(corner + row * channels), 0, sample < self.batch, channel < channels)
         for _, column, (total,) in columns.totals(lambda *_: T.float32(1)):
-            ptx("st.shared.f32", u32(self.input + 4 * column), convert(total * T.float32(1 / plan.pixels), self.dtype))
+            ptx("st.shared.f32", u32(self.input + 4 * column), convert(total * kit.reciprocal(plan.pixels), self.dtype))
         kit.sync_block()
 
     def send(self, layer: _Columns) -> None:

@@ -10,6 +10,7 @@ from tvmtc.kernels.common.sizes import cdiv, round_up
 from tvmtc.kernels.template import BlockPlan, Knobs
 from tvmtc.workload.block import AVERAGING, PRECEDING, Block
 from tvmtc.workload.dtypes import ITEM_BYTES
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.index import Shape
 
@@ -23,7 +24,7 @@ class Matrix:
 
     def __init__(self, rows: int, columns: int, threads: int) -> None:
         self.rows, self.columns = rows, columns
-        self.groups = max(1, min(rows, threads // (columns // 8)))
+        self.groups = max(1, min(most(rows), threads // (columns // 8)))
         self.loads = cdiv(rows, self.groups)
 
 
@@ -90,7 +91,7 @@ class ExcitePlan(BlockPlan):
             return "it takes two fully connected layers with no residual"
         if ITEM_BYTES[op.dtype] != 2 or op.layers[0].in_channels % 8 or gpu.sm < 80:
             return "it reads 8 channels of 16 bits at a time, on sm_80 and later"
-        if op.layers[0].batch > _MOST_ROWS and not op.mean:
+        if most(op.layers[0].batch) > _MOST_ROWS and not op.mean:
             return "so many rows belong on the tensor cores"
         return super().declines(op, gpu)
 

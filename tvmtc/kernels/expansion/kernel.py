@@ -11,8 +11,10 @@ from tvmtc.kernels.common.epilogue import finish, float_of
 from tvmtc.kernels.common.instructions import MULTIPLIES
 from tvmtc.kernels.common.kit import Expr, all_of, assign, below, keep, ptx, registers, u32, when
 from tvmtc.kernels.common.lowering import lower
+from tvmtc.kernels.common.sizes import exceeds
 from tvmtc.kernels.expansion.plan import ExpansionPlan
 from tvmtc.workload.approximation import approximated
+from tvmtc.workload.extent import varies
 
 Row = dict[tuple[int, int], Expr]  # by a strip's column and a lane's channel
 
@@ -133,8 +135,13 @@ class _Lane:
         """No condition for a column that is padding in no strip."""
         plan, conv = self.plan, self.plan.second
         (before, after), width = conv.padding[1], conv.image[1]
-        places = (column - before + at * plan.tile_w * conv.stride[1] for at in range(plan.strips[2]))
-        padding = any(at < 0 or width <= at < width + after for at in places)
+        first, apart = column - before, plan.tile_w * conv.stride[1]
+        if varies(width):
+            padding = first < 0 or (after > 0 and exceeds(first + (plan.strips[2] - 1) * apart + 1, width))
+        else:
+            padding = any(
+                at < 0 or width <= at < width + after for at in range(first, first + plan.strips[2] * apart, apart)
+            )
         return [below(self.strip.column + column, width)] if padding and column in plan.columns else []
 
     def multiply(self, sums: list[Expr], address: Expr) -> None:
@@ -171,7 +178,8 @@ class _Lane:
         finish(conv, sums, [], words)
         with when(self.channel < conv.out_channels, self.strip.top + row < height):
             for column, word in enumerate(words):
-                with when((plan.strips[2] - 1) * plan.tile_w + column < width or self.strip.left + column < width):
+                may_overrun = exceeds((plan.strips[2] - 1) * plan.tile_w + column + 1, width)
+                with when(not may_overrun or kit.less(self.strip.left + column, width)):
                     kit.store("global", y(column * conv.out_channels), [word], 2)
 
 

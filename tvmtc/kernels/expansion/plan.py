@@ -14,6 +14,7 @@ from tvmtc.workload.approximation import instructions_of
 from tvmtc.workload.block import Block
 from tvmtc.workload.dtypes import ITEM_BYTES
 from tvmtc.workload.evaluate import evaluate_at
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.index import Shape
 
@@ -71,7 +72,7 @@ class ExpansionPlan(BlockPlan):
         self.steps = self.tile_h + self.unfinished
         # The columns under a strip's windows, less those that are padding in every strip. They make two segments.
         left, reach = second.padding[1][0], (self.tile_w - 1) * stride_across + taps_across
-        self.columns = range(left if self.strips[2] == 1 else 0, min(reach, left + second.image[1]))
+        self.columns = range(left if self.strips[2] == 1 else 0, min(reach, left + most(second.image[1])))
         self.half = cdiv(len(self.columns), 2)
         self.segment_bytes = 16 * (self.half * self.vectors | 1)  # odd, so that eight segments cover all banks
         self.slot_bytes = self.stride * 8 * self.segment_bytes
@@ -81,7 +82,7 @@ class ExpansionPlan(BlockPlan):
         self.registers = sums + 4 * self.half + 2 * second.taps + 3 * self.vectors + self.copies + 46
         warps = 4 * (512 // round_up(self.registers, 8))  # registers are granted in each quarter of an SM
         room = min(gpu.resident_blocks(self.threads, self.shared_bytes, self.registers), warps // self.warps)
-        self.per_sm = min(room, cdiv(self.blocks, gpu.sms))
+        self.per_sm = min(room, cdiv(most(self.blocks), gpu.sms))
 
     @classmethod
     def declines(cls, op: Block, gpu: Gpu) -> str | None:

@@ -85,7 +85,7 @@ def _clear(address: Expr, size: int, thread: Expr, threads: int) -> None:
 def _rounds(plan: FewPlan, position: Position) -> Expr:
     """How many tiles this block takes."""
     tiling = plan.tiling
-    if tiling.tiles % tiling.walkers == 0:
+    if tiling.rounds == 1 or tiling.tiles == tiling.rounds * tiling.walkers:
         return tiling.rounds
     return keep("rounds", kit.div(tiling.tiles - 1 - position.first_tile, tiling.walkers) + 1)
 

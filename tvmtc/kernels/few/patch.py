@@ -6,6 +6,7 @@ from tvmtc.kernels.common.instructions import is_turing
 from tvmtc.kernels.common.sizes import round_up
 from tvmtc.kernels.few.geometry import ITEM_BYTES, VECTOR, D, Geometry, H, N, W
 from tvmtc.workload.conv import Shape
+from tvmtc.workload.extent import divisor, most
 from tvmtc.workload.gpu import Gpu
 
 GUARD_BYTES = 16  # before a patch: an element copied into a doubled patch also goes into the slot before its own
@@ -13,8 +14,8 @@ GUARD_BYTES = 16  # before a patch: an element copied into a doubled patch also 
 
 def widest_copy(geometry: Geometry, tile_columns: int) -> int:
     """The most elements in a load that is aligned in every row of x and at every tile."""
-    advance = (tile_columns - geometry.overlap[W]) * geometry.stride[W] if tile_columns < geometry.out[W] else 0
-    return math.gcd(VECTOR, geometry.size[W] * geometry.per_pixel, advance * geometry.per_pixel)
+    advance = (tile_columns - geometry.overlap[W]) * geometry.stride[W] if tile_columns < most(geometry.out[W]) else 0
+    return divisor(VECTOR, geometry.size[W] * geometry.per_pixel, advance * geometry.per_pixel)
 
 
 class Patch:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from tvmtc.kernels.common.instructions import Multiply, multiplies_of
-from tvmtc.kernels.common.sizes import cdiv
+from tvmtc.kernels.common.sizes import cdiv, ragged
 from tvmtc.kernels.common.view import View, view_of
 from tvmtc.kernels.few import pooling, proposals
 from tvmtc.kernels.few.geometry import ITEM_BYTES, VECTOR, H, geometry_of
@@ -88,6 +88,13 @@ class FewPlan(ConvPlan):
 
         return (setting._asdict() for setting in proposals.propose(view_of(conv).halves, gpu, fits))
 
+    @classmethod
+    def suited(cls, conv: Conv, knobs: Knobs) -> Knobs:
+        """Its loads must be aligned in rows of every length."""
+        fold = knobs.get("fold", 1)
+        widest = widest_copy(geometry_of(view_of(conv).halves, fold), knobs["tile_w"] // fold)
+        return {**knobs, "copy_width": math.gcd(knobs.get("copy_width", 1), widest)}
+
     def _can_slice(self, name: str) -> bool:
         """Rows of x, and folded pixels of y, must adjoin. The residual shares its offsets with y."""
         return name == "y" and self.setting.fold == 1 and not self.given.residual
@@ -115,7 +122,7 @@ class FewPlan(ConvPlan):
                 return "a pooled tile must be made of whole windows"
         if setting.fold > 1 and geometry.planar_y:
             return "folding needs channels-last output"
-        if self.conv.out_image[-1] % setting.fold or setting.tile_w % setting.fold:
+        if ragged(self.conv.out_image[-1], setting.fold) or setting.tile_w % setting.fold:
             return f"a fold of {setting.fold} must divide the rows of the output and of the tile"
         pixels, channels = proposals.fragment(geometry)
         if setting.warp_pixels % pixels or setting.warp_channels % channels:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.kit import Expr, Pointer, keep, when
-from tvmtc.kernels.common.sizes import cdiv
+from tvmtc.kernels.common.sizes import cdiv, exceeds, ragged
 from tvmtc.kernels.few.geometry import ITEM_BYTES, VECTOR, H, N, W
 from tvmtc.kernels.few.plan import FewPlan
 from tvmtc.kernels.few.position import Position
@@ -60,7 +60,7 @@ class Pooler(Writer):
         for row in range(pooling.band):
             words = self._largest([along(row * down.stride + tap) for tap in range(down.window)])
             places = zip((top + row, left, channel), ends, (*pooling.tile, pooling.channels), strict=True)
-            with when(*(at < end for at, end, extent in places if end % extent)):
+            with when(*(at < end for at, end, extent in places if ragged(end, extent))):
                 self._store_maxima(self.tensors["y"](start + row * plan.geometry.y_strides[H]), words)
 
     def _store_maxima(self, address: Expr, words: list[Expr]) -> None:
@@ -71,7 +71,7 @@ class Pooler(Writer):
         pool, size = self.plan.conv.pool[axis - H], self.plan.conv.out_image[axis - H]
         first = pool.before - target.origin[axis]
         at = T.max(at, first) if pool.before else at
-        at = T.min(at, first + size - 1) if self.plan.geometry.out[axis] > pool.before + size else at
+        at = T.min(at, first + size - 1) if exceeds(self.plan.geometry.out[axis], pool.before + size) else at
         return keep("nearest", at)
 
     def _read(self, address: Expr) -> list[Expr]:

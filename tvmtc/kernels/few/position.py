@@ -41,6 +41,6 @@ class Position:
         offset = index * steps[W]
         for axis, pixels in enumerate(strides(tile)[:W]):
             jump = steps[axis] - tile[axis + 1] * steps[axis + 1]  # at each carry into this axis
-            if jump and math.prod(tile[: axis + 1]) > 1:
+            if jump != 0 and math.prod(tile[: axis + 1]) > 1:
                 offset += div(index, pixels) * jump
         return keep("offset", offset) + (pixel * steps[W] if tiling.strips_in_rows else 0)

@@ -18,6 +18,7 @@ from tvmtc.kernels.few.reduction import reduction_of
 from tvmtc.kernels.few.setting import Setting
 from tvmtc.kernels.few.tiling import Tiling, WarpTile, register_limit
 from tvmtc.workload.conv import Conv, Shape
+from tvmtc.workload.extent import divisor
 from tvmtc.workload.gpu import Gpu
 
 MOST_SETTINGS = 2000
@@ -55,7 +56,7 @@ def smallest(conv: Conv) -> list[Setting]:
 
 def can_stage(geometry: Geometry, tile_w: int) -> bool:
     if geometry.planar_y:
-        return math.gcd(geometry.out[W], tile_w) % geometry.y_vector == 0
+        return divisor(geometry.out[W], tile_w) % geometry.y_vector == 0
     return geometry.out_channels % VECTOR == 0
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.few.geometry import Geometry, W
 from tvmtc.kernels.few.setting import Setting
+from tvmtc.workload.extent import divisor, most, smaller
 
 
 def register_limit(warps_per_sm: int) -> int:
@@ -26,9 +27,9 @@ class Tiling:
 
         self.channel_sets = cdiv(geometry.out_channels, setting.channel_warps * setting.warp_channels)
         self.groups = self.channel_sets * setting.channel_warps  # of `warp_channels` channels
-        self.walkers = min(self.tiles, max(1, sms * setting.blocks_per_sm // self.channel_sets))  # blocks per set
-        self.blocks = self.walkers * self.channel_sets
-        self.rounds = cdiv(self.tiles, self.walkers)
+        self.walkers = min(most(self.tiles), max(1, sms * setting.blocks_per_sm // self.channel_sets))  # blocks per set
+        self.blocks = smaller(self.tiles, self.walkers) * self.channel_sets
+        self.rounds = cdiv(most(self.tiles), self.walkers)
 
         self.strips = cdiv(self.pixels, setting.warp_pixels)
         self.turns = cdiv(self.strips, setting.pixel_warps)
@@ -46,7 +47,7 @@ class WarpTile:
         self.weights_are_a = geometry.planar_y
         if self.weights_are_a:
             self.rows, self.columns = self.channels, self.pixels
-            self.run = math.gcd(geometry.y_vector, self.columns // 4, geometry.out[W], setting.tile_w)
+            self.run = divisor(geometry.y_vector, self.columns // 4, geometry.out[W], setting.tile_w)
         else:
             self.rows, self.columns = self.pixels, self.channels
             self.run = math.gcd(geometry.y_vector, self.columns // 4, geometry.out_channels)

@@ -4,10 +4,11 @@ import functools
 import math
 from typing import NamedTuple
 
-from tvmtc.kernels.common.sizes import cdiv
+from tvmtc.kernels.common.sizes import cdiv, exceeds
 from tvmtc.kernels.few.geometry import N, W
 from tvmtc.kernels.few.patch import Patch
 from tvmtc.workload.conv import Shape
+from tvmtc.workload.extent import varies
 
 MOST_PASSES = 32
 
@@ -62,10 +63,11 @@ class Transfer:
         last_origin = (geometry.counts(patch.tile)[axis] - 1) * geometry.step(patch.tile)[axis]
 
         skipped = -low // step
-        if last_origin == 0 and skipped < items and not ahead:  # the padding never moves, so it keeps its first zeros
+        fixed = last_origin == 0 and not varies(limit)  # the padding never moves, so it keeps its first zeros
+        if fixed and skipped < items and not ahead:
             inside = min(items - skipped, limit // step)
             return Span(axis, inside, x_stride, scale, 0, step, 0, skipped, inside < items)
-        safe = low >= 0 and last_origin * scale + low + items * step + ahead <= limit
+        safe = low >= 0 and not exceeds(last_origin * scale + low + items * step + ahead, limit)
         return Span(axis, items, x_stride, scale, low, step, 0 if safe else limit)
 
 

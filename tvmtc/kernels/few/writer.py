@@ -8,7 +8,7 @@ from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.epilogue import finish, float_of
 from tvmtc.kernels.common.instructions import is_turing
 from tvmtc.kernels.common.kit import Expr, Pointer, keep, load_or_zero, when
-from tvmtc.kernels.common.sizes import cdiv
+from tvmtc.kernels.common.sizes import cdiv, ragged
 from tvmtc.kernels.few.plan import FewPlan
 from tvmtc.kernels.few.position import Position
 
@@ -24,9 +24,9 @@ def exists_in_y(plan: FewPlan, position: Position, target: Target, strip: Expr, 
     """The conditions for a pixel of a strip to lie in its tile and in the image."""
     geometry, tiling = plan.geometry, plan.tiling
     exists = [strip + pixel < tiling.pixels] * bool(tiling.pixels % plan.warp.pixels)
-    if ragged := [axis for axis in range(4) if geometry.out[axis] % tiling.tile[axis]]:
+    if axes := [axis for axis in range(4) if ragged(geometry.out[axis], tiling.tile[axis])]:
         within = position.coordinates(strip, pixel)
-        exists += [kit.below(target.origin[axis] + within[axis], geometry.out[axis]) for axis in ragged]
+        exists += [kit.below(target.origin[axis] + within[axis], geometry.out[axis]) for axis in axes]
     return exists
 
 

@@ -22,7 +22,7 @@ from tvmtc.kernels.common.kit import (
     when,
 )
 from tvmtc.kernels.common.prologue import first_sample
-from tvmtc.kernels.common.sizes import cdiv, round_up, strides
+from tvmtc.kernels.common.sizes import cdiv, exceeds, ragged, round_up, strides
 from tvmtc.kernels.mma.plan import MmaPlan
 
 
@@ -89,12 +89,11 @@ class WeightCopy:
 
     def start(self, k0: Expr, slot: Expr) -> None:
         plan, conv = self.plan, self.plan.conv
-        ragged = plan.steps * plan.shares * plan.bk > self.pitch
-        in_depth = [k0 + self.rows.column < self.pitch] * ragged
+        in_depth = [k0 + self.rows.column < self.pitch] * exceeds(plan.steps * plan.shares * plan.bk, self.pitch)
         self.rows.copy(
             slot,
             [self.w(self.origin + channel * self.pitch + k0) for channel in self.channels],
-            [in_depth + [channel < conv.group_out] * bool(conv.group_out % plan.bn) for channel in self.channels],
+            [in_depth + [channel < conv.group_out] * ragged(conv.group_out, plan.bn) for channel in self.channels],
         )
 
 
@@ -164,13 +163,13 @@ class InputGather:
         taps = unravel(tap, conv.window)
         reach = [t * d for t, d in zip(taps, conv.dilation, strict=True)]
         shift = keep("shift", dot(reach, self.x_strides[1:]) + channel)
-        in_depth = [k < conv.depth] * (plan.steps * plan.shares * plan.bk > conv.depth)
+        in_depth = [k < conv.depth] * exceeds(plan.steps * plan.shares * plan.bk, conv.depth)
         if self.masked:
             need = keep("need", sum(T.int32(1 << first) << taps[axis] for axis, first in self.first_bit.items()))
             inside = [[T.EQ(mask & need, need)] for mask in self.masks]
         else:
             inside = [
-                [pixel < conv.pixels] * bool(conv.pixels % plan.bm)
+                [pixel < conv.pixels] * ragged(conv.pixels, plan.bm)
                 + [below(self.lows[i][axis] + reach[axis], conv.image[axis]) for axis in self.padded]
                 for i, pixel in enumerate(self.pixels)
             ]

@@ -116,7 +116,7 @@ class _Kernel:
         self.m0, self.n0, self.k0 = m_tile * plan.bm, n_tile * plan.bn, rank * plan.steps * plan.bk
         self.steps: Expr = plan.steps
         if plan.skip:
-            tap, taps = taps_in_reach(plan.conv, keep("m0", self.m0), plan.bm, T.min, T.max)
+            tap, taps = taps_in_reach(plan.conv, keep("m0", self.m0), plan.bm, T.min, T.max, div_mod)
             each = plan.conv.depth // plan.conv.window[0] // plan.bk
             first, self.steps = kit.share_of(tap * each, taps * each, plan.shares, rank)
             self.k0 = first * plan.bk
@@ -151,15 +151,16 @@ class _Kernel:
     def run(self, dependent: bool) -> None:
         plan = self.plan
         if dependent:  # the pipeline's weights load while the previous kernel ends
-            for step in range(min(plan.stages - 1, plan.steps)):
+            for step in range(min(plan.stages - 1, plan.most_steps)):
                 self.start_loading(step, step * plan.slot_bytes, self.weights)
-            if plan.steps >= plan.stages:
+            if plan.most_steps >= plan.stages:
                 self.prefetch()
             kit.await_previous_kernel()
         operands: list[Operand] = self.inputs if dependent else [self.weights, *self.inputs]
         for step in range(plan.stages - 1):
-            if step < plan.steps:
-                self.start_loading(step, step * plan.slot_bytes, *operands)
+            if step < plan.most_steps:
+                with when(kit.less(step, plan.steps)):
+                    self.start_loading(step, step * plan.slot_bytes, *operands)
             self.commit()
         if plan.split.parts > 1:
             self.reduce_with_others()
@@ -233,12 +234,12 @@ class _Kernel:
             for k in range(plan.slices):
                 if k < plan.slices - 1:
                     warp.load(reading * plan.slot_bytes, k + 1)
-                elif plan.steps > 1:
+                elif plan.most_steps > 1:
                     self.await_oldest((1 - reading) * plan.slot_bytes)
                     next_reading()
                     warp.load(reading * plan.slot_bytes, 0)  # after the last step: stale data that nothing uses
                 if k == 0:  # refill the slot whose last read came before the previous barrier
-                    if plan.steps >= plan.stages:
+                    if plan.most_steps >= plan.stages:
                         with when(step + plan.stages - 1 < self.steps):
                             self.start_loading(
                                 step + plan.stages - 1, filling * plan.slot_bytes, self.weights, *self.inputs
@@ -246,5 +247,5 @@ class _Kernel:
                         next_filling()
                     self.commit()
                 warp.multiply(k)
-                if k < plan.slices - 1 or plan.steps > 1:
+                if k < plan.slices - 1 or plan.most_steps > 1:
                     warp.scale(k + 1)

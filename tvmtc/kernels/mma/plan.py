@@ -12,6 +12,7 @@ from tvmtc.kernels.common.view import View, view_of
 from tvmtc.kernels.template import ConvPlan, Knobs, Packing, Work
 from tvmtc.rewrite.adjoint import as_forward
 from tvmtc.workload.conv import HALF_RUN, Conv
+from tvmtc.workload.extent import divisor, most
 from tvmtc.workload.gpu import Gpu
 
 _WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2))
@@ -59,7 +60,7 @@ class MmaPlan(ConvPlan):
         self.frags_m, self.frags_n = self.bm // self.warps_m // 16, self.bn // self.warps_n // 8
         self.slices = self.bk // 16 // self.warps_k  # of 16, per warp and step
         self.run = math.gcd(16 if self.view.y_item == 1 else 8, 2 * self.frags_n)
-        self.vector = math.gcd(8, conv.group_in)  # halves of x in one copy
+        self.vector = divisor(8, conv.group_in)  # halves of x in one copy
         pieces = self.frags_m * self.frags_n * 4 // self.run
         self.split = Split(knobs["split"], self.warps_k, self.warps_m * self.warps_n, pieces, self.run)
         self.m_tiles, self.n_tiles = cdiv(conv.pixels, self.bm), cdiv(conv.group_out, self.bn)
@@ -69,7 +70,8 @@ class MmaPlan(ConvPlan):
         self.shares = self.spread or self.split.blocks  # blocks to a tile
         self.steps = cdiv(conv.depth, self.bk * self.shares)
         self.skip = bool(knobs.get("skip"))
-        self.slots = min(self.stages, self.steps)
+        self.most_steps = most(self.steps)
+        self.slots = min(self.stages, self.most_steps)
         self.gains, self.gains_at = Gains(conv, self.bm, self.bk), (self.bm + self.bn) * self.bk * 2
         self.slot_bytes = self.gains_at + self.gains.shared_bytes
         self.shared_bytes = self.slots * self.slot_bytes + self.split.shared_bytes
@@ -86,7 +88,7 @@ class MmaPlan(ConvPlan):
 
     @classmethod
     def declines(cls, conv: Conv, gpu: Gpu) -> str | None:
-        if conv.groups > 1 and (channels := as_forward(conv).group_in) < 4:
+        if conv.groups != 1 and (channels := most(as_forward(conv).group_in)) < 4:
             return f"{channels}-channel groups leave the tensor cores almost nothing to multiply"
         if reason := super().declines(conv, gpu) or View.declines(conv, gpu):
             return reason
@@ -141,7 +143,7 @@ class MmaPlan(ConvPlan):
             return "only Hopper splits a reduction across a cluster"
         if self.spread and (self.split.blocks > 1 or not 1 < self.spread <= _MOST_SPREAD):
             return f"a reduction spreads over 2 to {_MOST_SPREAD} blocks, which form no cluster"
-        if self.workspace >= self.given.most_elements:
+        if most(self.workspace) >= self.given.most_elements:
             return f"its partial sums must have under {self.given.most_elements:,} elements"
         if self.skip and not _can_skip(self.conv, self.bk, self.stages * self.shares):
             return "skipping needs rows of taps that are whole steps, enough to fill each block's pipeline"

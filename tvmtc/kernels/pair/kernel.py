@@ -39,8 +39,8 @@ class _Warpgroup:
         self.lane, self.warp_row = thread % 32, keep("warp_row", warp % 4 * 16 * plan.slabs)
         self.zero = u32(keep("zero", warp >> 16))  # which the compiler cannot know
         # A last round that is not full is spread over all blocks.
-        self.first_tile = keep("first_tile", block + warp // 4 * plan.blocks)
-        self.stride = plan.blocks * plan.warpgroups
+        self.first_tile = keep("first_tile", block + warp // 4 * plan.walkers)
+        self.stride = plan.walkers * plan.warpgroups
         self.tiles, most = (div(plan.tiles + self.stride - 1 - x, self.stride) for x in (self.first_tile, block))
         kind, shared = BulkWeights if self.wgmma else CopiedWeights, keep("aligned", (shared + PERIOD - 1) & -PERIOD)
         self.weights = kind(plan, buffers["w"], shared, thread, most * plan.steps)

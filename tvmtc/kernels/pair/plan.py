@@ -12,6 +12,7 @@ from tvmtc.kernels.template import VIEWS, BlockPlan, Knobs
 from tvmtc.workload.approximation import cost_of
 from tvmtc.workload.block import Block
 from tvmtc.workload.dtypes import ITEM_BYTES
+from tvmtc.workload.extent import most, smaller
 from tvmtc.workload.gpu import Gpu
 
 _MOST_STAGES = 6
@@ -40,7 +41,8 @@ class PairPlan(BlockPlan):
         self.resident = self.stages == self.steps
         self.slabs, self.threads = self.bm // 64, 128 * self.warpgroups
         self.tiles = cdiv(self.first.pixels, self.bm)
-        self.blocks = min(self.tiles, gpu.sms)
+        self.walkers = min(most(self.tiles), gpu.sms)  # blocks; a shape with fewer tiles launches only so many
+        self.blocks = smaller(self.tiles, self.walkers)
         self.shared_bytes = self.stages * (self.stage_bytes + 16) + PERIOD  # with two barriers each
         # x, the sums of y, and the last step's operand; and then either this step's sums or the residual
         passing = max(self.bk // 2, self.bn // 4 * self.second.residual)

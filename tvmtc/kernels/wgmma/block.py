@@ -8,7 +8,7 @@ from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.exchange import Exchange
 from tvmtc.kernels.common.kit import Expr, div, div_mod, i32, keep, ptx, u32, when
-from tvmtc.kernels.common.sizes import strides
+from tvmtc.kernels.common.sizes import ragged, strides
 from tvmtc.kernels.common.skipping import taps_in_reach
 from tvmtc.kernels.wgmma import tensor_maps
 from tvmtc.kernels.wgmma.plan import WgmmaPlan
@@ -21,13 +21,15 @@ class Block:
     def __init__(self, plan: WgmmaPlan, buffers: dict[str, Any]) -> None:
         self.plan, self.buffers, split = plan, buffers, plan.split
         self.maps = self._encode_maps()
-        blocks = plan.walkers * plan.cluster
-        self.index, self.thread, base = kit.launch(blocks, plan.threads, plan.per_sm, plan.shared_bytes, plan.cluster)
+        self.index, self.thread, base = kit.launch(
+            plan.blocks, plan.threads, plan.per_sm, plan.shared_bytes, plan.cluster
+        )
         self.shared = keep("aligned", (base + 1023) & -1024)  # the swizzle works on address bits
         self.walker, self.rank = div_mod(self.index, plan.cluster)
-        self.tiles = div(plan.tiles - 1 - self.walker, plan.walkers) + 1 if plan.tiles % plan.walkers else plan.rounds
+        alike = plan.rounds == 1 or plan.tiles == plan.rounds * plan.walkers
+        self.tiles = plan.rounds if alike else div(plan.tiles - 1 - self.walker, plan.walkers) + 1
         self.first_step = self.rank * plan.steps if split.blocks > 1 else 0
-        uneven = plan.all_steps % split.blocks
+        uneven = ragged(plan.all_steps, split.blocks)
         self.steps = keep("steps", T.min(plan.steps, plan.all_steps - self.first_step)) if uneven else plan.steps
         self.exchange = Exchange(split, self.shared + plan.outputs_at, self.rank, self.thread, plan.multiply)
         self._initialise_barriers()
@@ -43,7 +45,7 @@ class Block:
             y_extents, y_box = conv.y_shape[::-1], (plan.panel, *plan.halo.box)
         else:
             x = tensor_maps.windows("x_map", buffers["x"], conv.parts[0], plan.bk, plan.rows, x_pitch)
-        w_extents, w_box = (conv.group_in, plan.taps, int(buffers["w"].shape[0])), (plan.bk, 1, plan.bn // plan.pair)
+        w_extents, w_box = (conv.group_in, plan.taps, plan.arguments["w"][0]), (plan.bk, 1, plan.bn // plan.pair)
         if plan.turned:
             w_extents, w_box = (conv.group_out, *w_extents[1:]), (plan.panel, 1, plan.bk // plan.pair)
         maps = {"x": x, "w": tensor_maps.tiled("w_map", buffers["w"], w_extents, w_box)}
@@ -139,7 +141,7 @@ class Block:
         first = [m_tile * plan.rows]
         if plan.halo:
             samples, *others = plan.halo.grid  # one more along the batch is where a pair's odd tile out lies
-            place = kit.unravel(m_tile, (samples + plan.m_tiles % plan.pair, *others))
+            place = kit.unravel(m_tile, (samples + ragged(plan.m_tiles, plan.pair), *others))
             first = [i * size for i, size in zip(place[::-1], plan.halo.box, strict=True)]
         if plan.phases:
             layer = plan.view.layer
@@ -154,7 +156,7 @@ class Block:
             return first[0] + row, (row < plan.rows,) * (plan.rows < plan.bm)
         extents = (conv.batch, *conv.out_image)
         point = [a + b for a, b in zip(first[::-1], kit.unravel(row, plan.halo.box[::-1]), strict=True)]
-        return kit.dot(point, strides(extents)), tuple(at < extent for at, extent in zip(point, extents, strict=True))
+        return kit.dot(point, strides(extents)), tuple(map(kit.less, point, extents))
 
     def steps_of_turn(self, turn: Expr) -> tuple[Expr, Expr, Expr]:
         """Where a tile takes phases in turns: its index, the first of its steps that the turn has, and their count."""
@@ -169,7 +171,7 @@ class Block:
         if not plan.skip:
             return self.first_step, self.steps
         first = keep("first", self.tile(index)[0][0] - (self.rank * plan.rows if plan.pair > 1 else 0))
-        tap, taps = taps_in_reach(plan.conv, first, plan.rows * plan.pair, T.min, T.max)
+        tap, taps = taps_in_reach(plan.conv, first, plan.rows * plan.pair, T.min, T.max, div_mod)
         each = plan.all_steps // plan.conv.window[0]
         return kit.share_of(tap * each, taps * each, plan.split.blocks, self.rank)
 

@@ -37,7 +37,7 @@ def _run(block: Block, dependent: bool) -> None:
     if dependent:
         with when(T.EQ(block.thread, plan.math_threads)):
             preload_weights(block)
-        kit.prefetch_weights(block.buffers["w"], plan.gpu, block.index, plan.walkers * plan.cluster, block.thread)
+        kit.prefetch_weights(block.buffers["w"], plan.gpu, block.index, plan.blocks, block.thread)
         kit.sync_warp()
         kit.await_previous_kernel()
     take_role(block.thread, plan.math_threads, plan.rebalance, multiply, copy, 56 if summing else 40)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tvmtc.kernels.common import skipping
 from tvmtc.kernels.common.gemm import Gains, Split, fold_patches, weight_rows
 from tvmtc.kernels.common.instructions import MULTIPLIES
-from tvmtc.kernels.common.sizes import cdiv, round_up
+from tvmtc.kernels.common.sizes import cdiv, ragged, round_up
 from tvmtc.kernels.common.view import View, view_of
 from tvmtc.kernels.norm_sums import ADDED, MASKED, NORM, NormSums
 from tvmtc.kernels.template import ConvPlan, Knobs, Packing, Work
@@ -15,6 +15,7 @@ from tvmtc.kernels.wgmma.proposals import tilings
 from tvmtc.rewrite.variant import Adapter
 from tvmtc.workload.conv import Conv, Shape
 from tvmtc.workload.dtypes import FP8, INTEGERS, ITEM_BYTES, storage
+from tvmtc.workload.extent import divisor, least, most, smaller, varies
 from tvmtc.workload.gpu import Gpu
 
 _MOST_STAGES = 12
@@ -116,7 +117,7 @@ class WgmmaPlan(ConvPlan):
         run = _COARSE_RUN * self.view.item // (2 * self.bk)
         self.flush = run if self.multiply.coarse and self.steps > run else 0  # steps between additions to fp32 sums
         self._tile(bool(knobs["trim"]))
-        even = self.by_planes and not self.halo and math.gcd(self.rows, math.prod(conv.out_image)) % 2 == 0
+        even = self.by_planes and not self.halo and divisor(self.rows, math.prod(conv.out_image)) % 2 == 0
         self.plane_run = 1 + even  # pixels of a channels-first y that a lane stores at once
         self.gains = Gains(conv, self.rows, self.bk)
         # A prologue takes A through registers, this many channels of a step at a time.
@@ -154,13 +155,15 @@ class WgmmaPlan(ConvPlan):
         if self.resident or self.knobs.get(NORM):  # a block must meet the same columns every time
             room = max(1, room // self.columns) * self.columns
         self.rows = self.bm
-        if trim:
+        if trim and not conv.symbols:
             waves = cdiv(cdiv(conv.pixels, self.bm * self.pair) * self.columns, room)
             self.rows = cdiv(conv.pixels, waves * room // self.columns * self.pair)
         self.m_tiles = math.prod(self.halo.grid) if self.halo else cdiv(conv.pixels, self.rows)
         self.tiles = cdiv(self.m_tiles, self.pair) * self.columns  # or pairs of them
-        self.walkers = self.tiles if self.split.blocks > 1 else min(self.tiles, room)  # blocks, or clusters
-        self.rounds = cdiv(self.tiles, self.walkers)
+        #: Blocks, or clusters. A shape with fewer tiles launches only so many.
+        self.walkers = most(self.tiles) if self.split.blocks > 1 else min(most(self.tiles), room)
+        self.rounds = cdiv(most(self.tiles), self.walkers)
+        self.blocks = smaller(self.tiles, self.walkers) * self.cluster
 
     def _lay_out_shared_memory(self) -> None:
         """Inputs, weights, output tiles or the inbox, and barriers; all aligned to the swizzle's 1024."""
@@ -219,6 +222,10 @@ class WgmmaPlan(ConvPlan):
             for stages in sorted({deepest, min(deepest, 4)}):
                 yield {**knobs, "stages": stages, **({"skip": 1} if skip else {})}
 
+    @classmethod
+    def suited(cls, conv: Conv, knobs: Knobs) -> Knobs:
+        return {**knobs, "trim": 0}
+
     def _can_skip(self) -> bool:
         """Teams and patches find their place in the pipeline from the count of tiles before."""
         shareable = self.all_steps // self.conv.window[0] >= self.split.blocks
@@ -228,13 +235,23 @@ class WgmmaPlan(ConvPlan):
         return not self.unpacked and (name != "x" or self.conv == self.view.halves)  # folded pixels must adjoin
 
     @property
+    def sums_clipped_tiles(self) -> bool:
+        """No tile divides every image of a range, so there the statistics leave out what lies outside."""
+        return bool(self.halo and self.conv.rank == 2 and self.conv.symbols) and not self._has_whole_tiles
+
+    @property
+    def _has_whole_tiles(self) -> bool:
+        filled = self.rows == self.bm and self.m_tiles * self.bm == self.conv.pixels
+        return filled and not ragged(self.m_tiles, self.pair)
+
+    @property
     def statistics(self) -> Shape | None:
-        conv, (parts, rest) = self.conv, divmod(self.m_tiles, self.given.batch)
-        whole = self.rows == self.bm and self.m_tiles * self.bm == conv.pixels and not self.m_tiles % self.pair
-        in_one_sample = not rest and (not self.halo or self.halo.box[-1] == 1)
-        hidden = self.buffers and not conv.quantized and conv.depth >= _DEPTH_HIDING_STATISTICS
-        if whole and in_one_sample and hidden and self.given.direction == "fwd":
-            return self.given.batch, parts, conv.out_channels, 2
+        conv, batch = self.conv, self.given.batch
+        summed = self._has_whole_tiles or self.sums_clipped_tiles
+        in_one_sample = not ragged(self.m_tiles, batch) and (not self.halo or self.halo.box[-1] == 1)
+        hidden = self.buffers and not conv.quantized and least(conv.depth) >= _DEPTH_HIDING_STATISTICS
+        if summed and in_one_sample and hidden and self.given.direction == "fwd":
+            return batch, self.m_tiles // batch, conv.out_channels, 2
         return None
 
     def objection(self) -> str | None:
@@ -244,9 +261,9 @@ class WgmmaPlan(ConvPlan):
             return "an 8-bit tile is at most 224 channels wide"
         if self.conv.shortcut and self.conv.parts[0].in_channels % self.bk:
             return "a step would reach from x into the shortcut"
-        if self.conv.groups > 1 and self.conv.group_out % self.bn:
+        if self.conv.groups != 1 and ragged(self.conv.group_out, self.bn):
             return "a tile would reach into the next group's channels"
-        if self.conv.groups > 1 and self.conv.group_in % self.bk and self.given.kind == "product":
+        if self.conv.groups != 1 and ragged(self.conv.group_in, self.bk) and self.given.kind == "product":
             return "a step would reach into the next matrix, and take on any NaN of another sample"
         if self.buffers and (self.conv.group_out % 8 or self.bn % 16):
             return "TMA stores output channels in multiples of 8, from tiles that are multiples of 16 wide"
@@ -254,6 +271,8 @@ class WgmmaPlan(ConvPlan):
             return "only whole tiles of 8-bit or 16-bit outputs pass through shared memory"
         if self.buffers and self.conv.quantized and (self.conv.group_out % 16 or self.bn % 64):
             return "TMA stores 8-bit channels in multiples of 16, from tiles that are multiples of 64 wide"
+        if self.resident and varies(self.columns, self.steps):
+            return "resident weights must have one size"
         if self.pair > 1 and (self.resident or self.split.blocks > 1 or self.bn % 16):
             return "multicast halves the weights of each step, so they are neither resident nor split"
         if self.halo:
@@ -310,7 +329,7 @@ class WgmmaPlan(ConvPlan):
         step = 25 + self.slabs * self.bk // 4 * (3 if conv.prologue else 1) + (self.flush and self.sums // self.flush)
         read = multiplied // 64 * (64 + self.bn) + 4 * warps * self.gains.words(self.slabs)
         return Work(
-            blocks=self.walkers * self.cluster,
+            blocks=self.blocks,
             threads=self.threads,
             shared_bytes=self.shared_bytes,
             registers=168 if self.rebalance else self.registers,

@@ -10,8 +10,10 @@ from typing import Any
 
 from tvmtc.compat.core import IRBuilder, T
 from tvmtc.kernels.common.kit import Expr, assign, i32, keep, let, ptx, u32
+from tvmtc.kernels.common.parameters import wide
 from tvmtc.kernels.common.sizes import strides
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import varies
 
 # Values of the driver's CUtensorMap enumerations. The swizzle goes by the channels in a row of the box.
 _SWIZZLE = {16: 1, 32: 2, 64: 3}
@@ -21,7 +23,8 @@ _FLOAT16, _TFLOAT32, _NO_INTERLEAVE, _L2_128_BYTES, _FILL_ZERO = 6, 11, 0, 2, 0
 def tiled(name: str, buffer: Any, extents: Sequence[int], box: Sequence[int], pitch: int = 0) -> Expr:
     tensor_map = _allocate(name)
     steps = _byte_strides(extents, pitch)
-    geometry = (*_in_elements(buffer, extents), *steps, *_in_elements(buffer, box), *[1] * len(box))
+    sizes = (wide(size) if varies(size) else size for size in (*_in_elements(buffer, extents), *steps))
+    geometry = (*sizes, *_in_elements(buffer, box), *[1] * len(box))
     dtype, forced = ("float32", [_TFLOAT32]) if buffer.dtype == "float32" else ("float16", [])
     encode = ("runtime.cuTensorMapEncodeTiled", tensor_map, dtype, len(extents), buffer.data)
     T.evaluate(T.call_packed(*encode, *geometry, _NO_INTERLEAVE, _SWIZZLE[box[0]], _L2_128_BYTES, _FILL_ZERO, *forced))
@@ -102,5 +105,5 @@ def _array(dtype: str, values: Sequence[int]) -> Expr:
     slots = IRBuilder.name("values", T.Bind(T.tvm_stack_alloca("shape", len(values))))  # int64 slots on the stack
     view = T.decl_buffer((len(values),), dtype, data=slots)
     for i, value in enumerate(values):
-        assign(view, i, T.IntImm(dtype, value))
+        assign(view, i, wide(value) if varies(value) else T.IntImm(dtype, value))
     return slots

@@ -1,9 +1,11 @@
 """Trace, lower and compile one kernel: for a search, a report, an export and PyTorch alike. Workers run these."""
 
+import math
 import os
 import pickle
 import tempfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +23,13 @@ from tvmtc.record.folder import Listing
 from tvmtc.rewrite.variant import Adapter, Variant
 from tvmtc.toolchain import nvrtc
 from tvmtc.toolchain.disassembler import disassemble
+from tvmtc.tuning import probing
 from tvmtc.tuning.builder import cache
 from tvmtc.tuning.builder.types import Artifact, Program
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.tuning.search.ranking import Ranking
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import Values, varies
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
@@ -67,12 +71,20 @@ def predict_traces(variant: Variant, strategy: str, gpu: Gpu) -> list[Any]:
 
 
 def favourites(
-    variant: Variant, prior: Prior, count: int, gpu: Gpu, asked: Knobs | None, form: bytes = b""
+    variant: Variant,
+    prior: Prior,
+    count: int,
+    gpu: Gpu,
+    asked: Knobs | None,
+    form: bytes = b"",
+    probes: Sequence[Values] = (),
 ) -> list[tuple[Candidate, float]]:
     """Listing and ranking a layer's thousands of plans takes as long as compiling one, so workers do that too.
 
-    With a `form`, only those that take their weights in it.
+    With a `form`, only those that take their weights in it. Where its sizes vary, it is judged at the `probes`.
     """
+    if variant.inner.symbols:
+        return probing.favourites(variant, prior, count, gpu, probes, form)
     ranking = Ranking(variant, gpu, prior, asked=asked)
     ranking.plans = [plan for plan in ranking.plans if not form or form_of(plan) == form]
     return ranking.favourites(count) if ranking.plans else []
@@ -92,11 +104,15 @@ def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:
     if "setmaxnreg" in source and compiled.registers != 168:
         raise ValueError(f"setmaxnreg would wait for ever on a kernel of {compiled.registers} registers, not 168")
     workspace = plan.workspace if plan else 0
-    buffers = module[name].params[bool(workspace) :]
+    symbols = tuple(x.name for x in subject.variant.inner.symbols) if isinstance(subject, Candidate) else ()
+    buffers = module[name].params[bool(workspace) : -len(symbols) or None]
+    shapes = plan.arguments.values() if plan else (tuple(map(int, buffer.shape)) for buffer in buffers)
+    flat = ((math.prod(shape),) if varies(*shape) else tuple(map(int, shape)) for shape in shapes)
     artifact = Artifact(
         folder=Path(),  # until `build` caches it
         function=name,
-        arguments=tuple((tuple(map(int, buffer.shape)), str(buffer.dtype)) for buffer in buffers),
+        arguments=tuple(zip(flat, (str(buffer.dtype) for buffer in buffers), strict=True)),
+        symbols=symbols,
         registers=compiled.registers,
         spilled_bytes=compiled.spilled_bytes,
         packing=plan.packing() if plan else None,

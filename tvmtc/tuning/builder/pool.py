@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +15,7 @@ from tvmtc.tuning.builder import cache
 from tvmtc.tuning.builder.types import Artifact, Program
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.worker import Worker
+from tvmtc.workload.extent import Values
 from tvmtc.workload.gpu import Gpu
 
 _PATIENT_SECONDS = 600.0  # for a kernel that is needed, unlike one candidate among many
@@ -63,9 +64,15 @@ class Builders:
         return self._submit("predict_traces", variant, strategy, self.gpu)
 
     def favourites(
-        self, variant: Variant, prior: Prior, count: int, asked: Knobs | None = None, form: bytes = b""
+        self,
+        variant: Variant,
+        prior: Prior,
+        count: int,
+        asked: Knobs | None = None,
+        form: bytes = b"",
+        probes: Sequence[Values] = (),
     ) -> Future[list[tuple[Candidate, float]]]:
-        return self._submit("favourites", variant, prior, count, self.gpu, asked, form)
+        return self._submit("favourites", variant, prior, count, self.gpu, asked, form, probes)
 
     def _about(self, candidate: Candidate) -> tuple[Candidate, Gpu, outside.Parcel | None]:
         """An outside template goes with each call, since a worker may have been replaced."""

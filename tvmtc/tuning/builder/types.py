@@ -16,7 +16,8 @@ class Artifact:
 
     folder: Path
     function: str
-    arguments: tuple[tuple[Shape, str], ...]  # the shape and type of each
+    arguments: tuple[tuple[Shape, str], ...]  # the shape and type of each; one whose size varies is flat
+    symbols: tuple[str, ...] = ()  # it takes an int for each after its `arguments`, which may then be longer
     registers: int
     spilled_bytes: int
     packing: Packing | None  # of its weights, where they are not taken as they are

@@ -12,9 +12,12 @@ from tvmtc.kernels.candidate import MERGE_SUMS, REPACK, SUM_PARTIALS, TRANSPOSE
 from tvmtc.kernels.norm_sums import PARTIALS, SUMS
 from tvmtc.kernels.template import WORKSPACE
 from tvmtc.record.measurement import VALID, WRONG_ANSWER, Measurement
+from tvmtc.rewrite.quantize import kernel_arrays
 from tvmtc.tuning.builder.types import Artifact, Program
 from tvmtc.tuning.measure.device import Buffer, stream
 from tvmtc.tuning.measure.problem import Problem
+from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import Values, at, varies
 from tvmtc.workload.index import Shape
 
 TABLE = "table"  # the tensor that holds `table`, for a kernel that repacks
@@ -26,13 +29,15 @@ class Steps:
     """A program's kernels in order, and the tensors that each takes, by name. Whoever launches them owns the memory.
 
     They have the operator's own names. Unless the kernel repacks, w comes as `arranged` gives it.
+    A program for a range of shapes runs at some `values` of its symbols.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, values: Values | None = None) -> None:
         self.scratch: dict[str, tuple[Shape, str]] = {}  # the shape and type of each tensor between two kernels
         self._libraries: list[Any] = []  # a graph refers to their kernels
         self._steps: list[tuple[Any, list[tuple[str, Shape]]]] = []
-        variant, kernel = program.variant, program.kernel
+        variant, kernel, self._values = program.variant, program.kernel, values or {}
+        self._sizes = [self._values[name] for name in kernel.symbols]
         op, result = variant.inner, variant.inner.output
         inner = {name: (name, shape) for name, shape in op.tensors.items()}
         inner |= {x: self._reserve(f"inner {x}", op.tensors[x], op.types[x]) for x in variant.adapters}
@@ -67,16 +72,17 @@ class Steps:
             adapt(result, inner[result][0], result)
 
     def _reserve(self, name: str, shape: Shape, dtype: str) -> tuple[str, Shape]:
-        self.scratch[name] = shape, dtype
+        self.scratch[name] = at(shape, self._values), dtype
         return name, shape
 
     def _add(self, artifact: Artifact, tensors: list[tuple[str, Shape]], function: str = "") -> None:
         self._libraries.append(tvm.runtime.load_module(str(artifact.library)))
-        self._steps.append((self._libraries[-1][function or artifact.function], tensors))
+        flat = [(name, (at(math.prod(shape), self._values),) if varies(*shape) else shape) for name, shape in tensors]
+        self._steps.append((self._libraries[-1][function or artifact.function], flat))
 
     def bind(self, view: Callable[[str, Shape], Any]) -> list[Launch]:
         """`view` gives the named memory as a TVM tensor of that shape, or of its own for ()."""
-        return [(function, [view(*tensor) for tensor in tensors]) for function, tensors in self._steps]
+        return [(function, [*(view(*x) for x in tensors), *self._sizes]) for function, tensors in self._steps]
 
 
 def launch(launches: Sequence[Launch], handle: int) -> None:
@@ -99,19 +105,21 @@ def table(program: Program) -> np.ndarray:
 
 
 class Loaded:
-    """Calling it launches the program's kernels on the stream."""
+    """Calling it launches the program's kernels on the stream. For a range, the problem is that at some `values`."""
 
-    def __init__(self, program: Program, problem: Problem) -> None:
+    def __init__(self, program: Program, problem: Problem, values: Values | None = None) -> None:
         self.problem, kernel, buffers = problem, program.kernel, dict(problem.buffers)
-        self._steps, self._tolerance = Steps(program), kernel.slack * problem.op.tolerance
+        self._steps, self._tolerance = Steps(program, values), kernel.slack * problem.op.tolerance
         scratch = {name: Buffer(*kind) for name, kind in self._steps.scratch.items()}
         self._written = [list(buffers.values())[-1], *scratch.values()]
         if kernel.repacks:
             if (REPACK, kernel.packing) not in problem.packed:
                 problem.packed[REPACK, kernel.packing] = Buffer.holding(table(program))
             buffers[TABLE] = problem.packed[REPACK, kernel.packing]
-        elif "w" in buffers:
+        elif "w" in buffers and problem.op.kind != "product":
             buffers["w"] = _weights(program, problem)
+        if values and isinstance(op := program.variant.inner, Conv) and op.quantized:  # its borders have other cases
+            buffers["offset"] = Buffer.holding(kernel_arrays(op, problem.arrays)["offset"])
         buffers |= scratch
         self._launches = self._steps.bind(lambda name, shape: buffers[name].tensor(shape))
 
