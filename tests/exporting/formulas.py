@@ -77,7 +77,7 @@ def exact(a, b):
 
 
 TRANSPOSED = Conv(in_channels=4, out_channels=3, image=(5, 4), window=(3, 2), stride=2, padding=1, transposed=True)
-STRETCH = {1: (resize.pixels(9) + 0.5) * 5 / 9 - 0.5, 2: resize.pixels(7) / 2}
+STRETCH = {1: resize.Axis(9, (resize.PIXEL + 0.5) * 5 / 9 - 0.5), 2: resize.Axis(7, resize.PIXEL / 2)}
 #: Each gives a value and the type to store it in.
 FORMULAS = {
     "functions": lambda: (elementwise.compute(every_function, source("float32", 3, 37)), "float32"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvmtc.rewrite import quantize
+from tvmtc.workload import extent
 from tvmtc.workload.arrays import whole_steps
 from tvmtc.workload.dtypes import QUANTIZED
 from tvmtc.workload.evaluate import evaluate, evaluate_at
@@ -14,19 +15,22 @@ from tvmtc.workload.reference import convolve
 
 def run(plan, inputs):
     arrays = {port.buffer: inputs[port.name] for port in plan.inputs}
+    axes = (pair for port in plan.inputs for pair in zip(port.shape, np.shape(inputs[port.name]), strict=False))
+    values = {symbol.name: value for size, value in axes for symbol in extent.symbols(size)}
     for buffer in plan.buffers:
         if buffer.read:
             arrays[buffer] = buffer.read()
         elif step := buffer.step:
+            step, size = replace(step, kernel=extent.at(step.kernel, values)), extent.at(buffer.size, values)
             result = launch(step, [arrays[source] for source in step.sources]).astype(buffer.dtype)
             if "y_pitch" in step.slices:
-                whole = arrays[step.into] if step.into else np.full(buffer.size, np.nan, buffer.dtype)
+                whole = arrays[step.into] if step.into else np.full(size, np.nan, buffer.dtype)
                 part_of(whole, step, "y", result.shape)[...], result = result, whole
             if step.starts:
-                whole = arrays[step.into] if step.into else np.full(buffer.size, np.nan, buffer.dtype)
+                whole = arrays[step.into] if step.into else np.full(size, np.nan, buffer.dtype)
                 part_of(whole, step, "y", result.shape)[...], result = result, whole
             arrays[buffer] = result
-    outputs = {port.name: arrays[port.buffer].reshape(port.shape) for port in plan.outputs}
+    outputs = {port.name: arrays[port.buffer].reshape(extent.at(port.shape, values)) for port in plan.outputs}
     for name, shape in ((name, outputs.pop(other)) for name, other in plan.shapes.items()):
         outputs[name] = outputs[name].ravel()[: shape.prod()].reshape(shape)
     return outputs

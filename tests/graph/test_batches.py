@@ -25,6 +25,7 @@ def model(folder, *nodes, batch="N", **constants):
     ("batch", "shapes", "wanted"),
     [
         ("1..32", [], (32, (), (1, 32))),
+        (None, ["x=1..8,3,16..64"], (8, ("x=1,3,16..64",), (1, 8))),
         ("4..4", [], (4, (), None)),
         (None, ["x=1..8,3,224,224,t=1"], (8, ("x=1,3,224,224,t=1",), (1, 8))),
         ("2..8", ["[2..8, 3]", "a..b=2..8x5"], (8, ("[1, 3]", "a..b=1x5"), (2, 8))),
@@ -44,7 +45,6 @@ def test_spellings(batch, shapes, wanted):
         ("1..2..3", [], "cannot read"),
         (4, ["x=1..8,3"], "more than one batch"),
         (None, ["x=1..8,3,y=1..4,3"], "more than one batch"),
-        (None, ["x=1..8,3,256..1024,256..1024"], "another axis than the batch"),
         (None, ["x=1..8,3,t=1..8"], "one axis"),
     ],
 )

@@ -14,7 +14,7 @@ Batch = int | str | None  # or a range, as "1..32"
 _RANGE = r"([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})"
 _FIRST_SIZE = re.compile(rf"((?:^|=)[\s\[(]*){_RANGE}(?![0-9])")
 _OTHER_SIZE = re.compile(rf"[xX,]\s*{_RANGE}[^=]*?(?:$|,[^,=]*=)")
-_ONLY_SIZE = re.compile(rf"{_RANGE}[\s,\])]*(?:$|,[^,=]*=)")
+_ONLY_SIZE = re.compile(rf"{_FIRST_SIZE.pattern}[\s,\])]*(?:$|,[^,=]*=)")
 _WASTE = 1.12  # the samples that run over those that were given, in the geometric mean over the range
 
 
@@ -51,9 +51,6 @@ class Settled(NamedTuple):
 
 
 def settle(batch: Batch, input_shapes: Sequence[str]) -> Settled:
-    if other := next(filter(_OTHER_SIZE.search, input_shapes), None):
-        problem = f"--input-shape '{printable(other)}' has a range on another axis than the batch, which is the first"
-        raise UserError(problem, "give one size there, and export a library for each size of image")
     spans = {_span(*found.groups()[1:]) for text in input_shapes for found in _FIRST_SIZE.finditer(text)}
     if alone := next(filter(_ONLY_SIZE.search, input_shapes), None):
         problem = f"--input-shape '{printable(alone)}' has a range on an input of one axis, which all samples share"
@@ -65,6 +62,11 @@ def settle(batch: Batch, input_shapes: Sequence[str]) -> Settled:
         return Settled(None, tuple(input_shapes), None)
     span = spans.pop()
     return Settled(span.most, of_one_sample(input_shapes), span if span.least < span.most else None)
+
+
+def has_other_ranges(input_shapes: Sequence[str]) -> bool:
+    """On any axis but the batch."""
+    return any(map(_OTHER_SIZE.search, input_shapes))
 
 
 def of_one_sample(input_shapes: Sequence[str]) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from tvmtc.graph.reference import held_as
 from tvmtc.graph.steps import Buffer, loaded_by
 from tvmtc.graph.storing import Store, is_costly, is_unwieldy, moved_type, reductions_in
 from tvmtc.graph.value import Order, Value
+from tvmtc.workload.extent import most
 from tvmtc.workload.index import Shape, fixed
 
 _MOST_LINKS = 24  # operators in one formula, each of which takes some of Python's stack
@@ -59,7 +60,7 @@ class Chains:
                 self._rows[node] = rows
             elif x.size and self._needs_stored(node, x):
                 self._keep(x)
-        self._links[node] = 1 + max(self._links[x] for x in node.inputs)
+        self._links[node] = 1 + max((self._links[x] for x in node.inputs), default=0)
         before = (each for x in node.inputs if not x.constant for each in self._covered.get(x, ()))
         self._covered[node] = [*dict.fromkeys(before), node]
         if node.op is not reduce or not rows:
@@ -96,10 +97,11 @@ class Chains:
         value = self.values[x]
         if node.op is views.reshape:
             return reducing.mixes_rows(views.reshape.rule(value, shape=node.shape))
+        spreads = most(node.size - x.size) > 0
         if own := reductions_in(value):  # one kernel takes the rows of only one operand
             others = (reductions_in(self.values[other]) for other in node.inputs)
-            return bool(node.op.operands) or x.size < node.size or any(each and own.isdisjoint(each) for each in others)
-        reread = node.op.operands == CHEAP or (x.size < node.size and node.op is not views.joined)
+            return bool(node.op.operands) or spreads or any(each and own.isdisjoint(each) for each in others)
+        reread = node.op.operands == CHEAP or (spreads and node.op is not views.joined)
         return node.op.operands == STORED or (reread and is_costly(value))
 
     def _rows_of(self, node: Node) -> _Rows | None:

@@ -12,6 +12,7 @@ from tvmtc.rewrite.parts import Parts, parts_of
 from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.expression import number
+from tvmtc.workload.extent import Varies, varies
 
 
 def parts_for(node: Node, variant: Variant, copies: int) -> Parts | None:
@@ -19,6 +20,8 @@ def parts_for(node: Node, variant: Variant, copies: int) -> Parts | None:
     own, whole = variant.outer, node["conv"]
     if not isinstance(own, Conv) or (own.batch, own.image) == (whole.batch * copies, whole.image):
         return None
+    if whole.symbols or varies(copies):
+        raise Varies("into how many launches it must be divided")
     parts = parts_of(replace(whole, batch=whole.batch * copies, in_channels=own.in_channels, layout=own.layout))
     assert parts and (parts.conv.batch, parts.conv.image) == (own.batch, own.image)
     return parts

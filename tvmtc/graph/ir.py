@@ -14,7 +14,9 @@ from tvmtc.errors import UserError
 from tvmtc.graph import limits
 from tvmtc.graph.value import Value
 from tvmtc.text import printable
-from tvmtc.workload.index import Shape
+from tvmtc.workload import extent
+from tvmtc.workload.expression import COMPUTED_IN, Scalar, number, where
+from tvmtc.workload.index import Index, Shape, flatten, inside
 
 Padding = tuple[tuple[int, int], ...]
 #: How an operator takes its operands. One that reads an element many times wants it cheap to compute, or in memory.
@@ -30,16 +32,28 @@ NONSENSE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeErro
 FAILURES = (Unreadable, UserError, *NONSENSE)
 
 
+class RangeProblem(str):
+    """Why a node takes no range of sizes. It might, if the `size` in question were constant."""
+
+    size: extent.Size = 0
+
+
 def explain(error: Exception) -> str:
     """Why a node could not be read."""
+    if isinstance(error, extent.Varies):
+        problem = RangeProblem(f"it depends on the input's size {error}")
+        problem.size = error.size
+        return problem
+    if isinstance(error, TypeError) and extent.Extent.__name__ in str(error):  # Python or NumPy wanted one number
+        return RangeProblem("it takes only fixed sizes")
     if isinstance(error, UserError):
         return error.problem
     return str(error) if isinstance(error, Unreadable) else "its operands or attributes are not valid"
 
 
 def require_size(elements: int, limit: int) -> None:
-    if not 0 < elements <= limit:
-        problem = f"a tensor has {elements:,} elements, and the limit is {limit:,}"
+    if not elements or not 0 < extent.most(elements) <= limit:
+        problem = f"a tensor has {extent.most(elements):,} elements, and the limit is {limit:,}"
         raise Unreadable(problem if elements else "it is empty")
 
 
@@ -67,12 +81,17 @@ class Operator:
 
     def __call__(self, *inputs: "Node", **attributes: Any) -> "Node":
         result = self.rule(*inputs, **attributes)
-        if result.rank > limits.RANK or not all(0 <= size <= limits.SIZE for size in result.shape):
+        if result.rank > limits.RANK or not all(map(_is_possible, result.shape)):
             raise Unreadable("its output's shape is impossible")
         return Node(self, inputs, attributes, result.shape, result.dtype)
 
     def __repr__(self) -> str:
         return self.rule.__name__
+
+
+def _is_possible(size: extent.Size) -> bool:
+    """Whether a tensor is empty must not vary."""
+    return (size > 0 or size == 0) and extent.most(size) <= limits.SIZE
 
 
 def operator(operands: int = INLINE, numpy: Any = None) -> Callable[[Callable[..., Value]], Operator]:
@@ -98,6 +117,11 @@ class Node:
     def __post_init__(self) -> None:
         #: It does not depend on the values of the model's inputs, other than weights.
         self.constant: bool = self.op == CONSTANT or (bool(self.inputs) and all(x.constant for x in self.inputs))
+        #: It is no constant only because sizes vary.
+        self.of_sizes: bool = isinstance(self.op, Operator) and all(x.foldable or x.of_sizes for x in self.inputs)
+        if (self.constant or self.of_sizes) and not any(x.of_sizes for x in self.inputs):
+            varies = bool(extent.symbols((self.known_shape, self.attributes)))
+            self.constant, self.of_sizes = self.constant and not varies, self.of_sizes and varies
         self.constant = self.constant or bool(self.attributes.get("weight"))
         #: It is a constant that can be worked out.
         self.foldable: bool = self.constant and self.op not in (INPUT, OPAQUE) and all(x.foldable for x in self.inputs)
@@ -129,8 +153,23 @@ class Node:
 
 
 def constant(values: Any, dtype: str | None = None) -> Node:
+    """Or some sizes, of which any may vary."""
+    if not isinstance(values, np.ndarray) and extent.symbols(values):
+        sizes = np.array(values, object)
+        return spelt_sizes(sizes=tuple(sizes.flat), shape=sizes.shape, dtype=dtype or "int64")
     array = np.asarray(values, dtype)
     return Node(CONSTANT, (), {"read": array.view}, array.shape, array.dtype.name)
+
+
+@operator()
+def spelt_sizes(*, sizes: Sequence[extent.Size], shape: Shape, dtype: str) -> Value:
+    def element(index: Sequence[Index]) -> Scalar:
+        chosen, *others = (number(size, COMPUTED_IN[dtype]) for size in sizes)
+        for at, other in enumerate(others, 1):
+            chosen = where(inside(flatten(index, shape) - at, 1), other, chosen)
+        return chosen
+
+    return Value(shape, dtype, element)
 
 
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

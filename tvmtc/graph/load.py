@@ -1,5 +1,6 @@
 """Any input to its layers: a model file, a recipe, a PyTorch trace, or the text of --conv."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,16 +9,19 @@ from pathlib import Path
 from tvmtc.errors import UserError
 from tvmtc.graph.batches import Batch, settle
 from tvmtc.graph.cut import Cut
-from tvmtc.graph.ir import Graph
+from tvmtc.graph.ir import Graph, explain
 from tvmtc.graph.merge import merge
 from tvmtc.graph.model import Model, Origin, prepare
+from tvmtc.graph.narrowing import read_ranged
 from tvmtc.graph.readers.layer_list import as_model
 from tvmtc.graph.readers.recipe import run_recipe
 from tvmtc.graph.readers.source import locate, read, require_pytorch
 from tvmtc.graph.readers.spec import EXAMPLE, parse_conv
 from tvmtc.graph.readers.trace.reader import read as read_trace
+from tvmtc.graph.refusal import ONE_SIZE
 from tvmtc.graph.selection import select
 from tvmtc.graph.separation import require_apart
+from tvmtc.workload import extent
 from tvmtc.workload.conv import by
 from tvmtc.workload.layer import Layer, Network
 
@@ -89,22 +93,27 @@ def traced(model: object, example_inputs: object, batch: Batch = None, input_sha
 
 
 def _model(origin: Origin, kind: str, data: bytes) -> Model:
-    span = origin.span
+    span = settle(origin.batch, origin.input_shapes).span
     try:
         graph = _graph(origin, kind, data)
         if span:
             _require_any_batch(graph, span.most, origin, kind, data)
         return Model.of(prepare(graph), replace(origin, format=kind))
+    except extent.Varies as error:
+        raise UserError(f"{origin.path}: {explain(error)}", ONE_SIZE) from None
     except UserError as error:
         fix = error.fix.replace(f"={span.most}x", f"={span}x") if span else error.fix  # a reader sees only the largest
         raise UserError(f"{origin.path}: {error.problem}", fix) from None
 
 
 def _require_any_batch(single: Graph, most: int, origin: Origin, kind: str, data: bytes) -> None:
-    """The file is read once more, with the whole batch in its inputs."""
-    if single.copies != most:
+    """The file is read once more, with the whole batch in its inputs. Any other size is then its typical one."""
+    if extent.most(single.copies) != most:
         raise UserError("none of its inputs has a batch axis", "drop the range")
-    inputs = {x["name"]: x.shape for x in (*single.inputs, *(single.cut_off or ())) if x.shape}
+    inputs = {x["name"]: extent.typical(x.shape) for x in (*single.inputs, *(single.cut_off or ())) if x.shape}
+    if origin.ranged:
+        fixed = replace(origin, batch=most, input_shapes=tuple(f"{name}={by(x)}" for name, x in inputs.items()))
+        single = _graph(fixed, kind, data)
     shapes = tuple(f"{name}={by((x[0] * (most if x[1:] else 1), *x[1:]))}" for name, x in inputs.items())
     require_apart(single, _graph(replace(origin, batch=None, input_shapes=shapes), kind, data), most)
 
@@ -125,11 +134,20 @@ def _refuse_model_options(input_shapes: Sequence[str], cut: Cut, what: str) -> N
 def _graph(origin: Origin, kind: str, data: bytes) -> Graph:
     if kind == "trace":
         raise UserError("a trace holds no weights", "give the model that it was recorded from")
-    batch, shapes, _ = settle(origin.batch, origin.input_shapes)
+    batch, shapes, span = settle(origin.batch, origin.input_shapes)
+    if not origin.ranged:
+        return _read(origin, kind, data, shapes, batch, {})
+    batch = extent.ranged("batch", *span) if span else batch
+    return read_ranged(functools.partial(_read, origin, kind, data, shapes, batch))
+
+
+def _read(
+    origin: Origin, kind: str, data: bytes, shapes: Sequence[str], batch: int | None, narrowed: extent.Values
+) -> Graph:
     if kind == "tflite":
         from tvmtc.graph.readers.tflite.reader import read as read_tflite
 
-        return read_tflite(data, shapes, batch, origin.cut)
+        return read_tflite(data, shapes, batch, origin.cut, narrowed)
     if kind == "pt2":
         if origin.cut:
             raise UserError(
@@ -138,7 +156,7 @@ def _graph(origin: Origin, kind: str, data: bytes) -> Graph:
         require_pytorch()
         from tvmtc.graph.readers.fx.programs import read as read_pt2
 
-        return read_pt2(data, shapes, batch)
+        return read_pt2(data, shapes, batch, narrowed)
     from tvmtc.graph.readers.onnx.reader import read as read_onnx
 
-    return read_onnx(data, shapes, batch, origin.path.parent, origin.cut)
+    return read_onnx(data, shapes, batch, origin.path.parent, origin.cut, narrowed)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvmtc.errors import UserError
 from tvmtc.graph import names
-from tvmtc.graph.batches import Batch, Span, settle
+from tvmtc.graph.batches import Batch, Span, has_other_ranges, settle
 from tvmtc.graph.cut import WHOLE, Cut
 from tvmtc.graph.ir import Graph, Node, Source
 from tvmtc.graph.merge import merge
@@ -26,6 +26,7 @@ from tvmtc.graph.passes.upsampling import absorb_upsampling
 from tvmtc.graph.passes.variances import find_variances
 from tvmtc.graph.selection import select
 from tvmtc.text import counted, printable
+from tvmtc.workload import extent
 from tvmtc.workload.block import Block
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.layer import Layer, Network
@@ -60,8 +61,13 @@ class Origin:
 
     @property
     def span(self) -> Span | None:
-        """Its range of batches. The model is read at the largest."""
-        return settle(self.batch, self.input_shapes).span
+        """Its range of batches, if nothing else has one. The model is read at the largest."""
+        return None if self.ranged else settle(self.batch, self.input_shapes).span
+
+    @property
+    def ranged(self) -> bool:
+        """Whether its sizes are known only at run time. Any range of batches is then one of its symbols."""
+        return has_other_ranges(self.input_shapes)
 
 
 def prepare(graph: Graph) -> Graph:
@@ -147,6 +153,11 @@ class Model(Network):
     def of_code(cls, graph: Graph, origin: Origin) -> "Model":
         """`graph` comes straight from a user's Relax or TE."""
         return cls.of(fuse_tails(prepare(graph), everywhere=True), origin)
+
+    @property
+    def symbols(self) -> list[extent.Symbol]:
+        """What its inputs' shapes depend on."""
+        return extent.symbols([self.graph.copies, *(x.shape for x in self.graph.inputs)])
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

@@ -45,6 +45,7 @@ from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.arrays import Arrays
 from tvmtc.workload.conv import CHANNELS_LAST, Conv, Shape
 from tvmtc.workload.expression import COMPUTED_IN, number
+from tvmtc.workload.extent import larger
 
 _SIZE_TYPES = ("int32", "int64")
 _VARYING = "its size depends on the data, so it cannot hold the samples of --batch"
@@ -153,7 +154,7 @@ class _Planner:
                 self.problems.append(Obstacle(Source("the output", name), explain(error)))
         rounding = (x for x in self.nodes if x.op is quantize or (x.op is layers.layer and x["conv"].quantized))
         shapes = {names[at]: names[back] for back, at in enumerate(self.graph.varying, -len(self.graph.varying))}
-        if self.graph.copies > 1:
+        if self.graph.copies != 1:
             self.problems += [Obstacle(Source("the output", name), _VARYING) for name in shapes]
         return Plan(self.inputs, outputs, needed_for(port.buffer for port in outputs), any(rounding), shapes)
 
@@ -172,7 +173,7 @@ class _Planner:
                 self.values.pop(node, None)
 
     def _value(self, node: Node) -> Value:
-        require_size(max(1, node.size * (1 if node.constant else self.graph.copies)), limits.ELEMENTS)
+        require_size(larger(1, node.size * (1 if node.constant else self.graph.copies)), limits.ELEMENTS)
         if node.op == INPUT:
             copies = self.graph.copies if node.rank > 1 else 1
             buffer = Buffer(copies * node.size, _port_type(node), weight=node.constant)
@@ -182,7 +183,7 @@ class _Planner:
             return _constant(node)
         if node.op is layers.layer and not node.inputs[1].constant and node["conv"].quantized:
             raise Unreadable("its weights are computed at run time")
-        if node.op is layers.layer and not node.inputs[1].constant and self.graph.copies > 1:
+        if node.op is layers.layer and not node.inputs[1].constant and self.graph.copies != 1:
             raise Unreadable("its weights are computed at run time, so the file itself must have the batch")
         if "variant" in node.attributes:
             return self._launch(node, node["variant"])

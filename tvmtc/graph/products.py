@@ -4,11 +4,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from tvmtc.graph.ir import Node, require_size
 from tvmtc.graph.ops import products, views
-from tvmtc.graph.ops.elementwise import spread
+from tvmtc.graph.ops.elementwise import broadcast_shape, spread
 from tvmtc.graph.steps import Buffer, Step
 from tvmtc.graph.storing import Store
 from tvmtc.graph.value import SAMPLE, Value, held_in, stacked
@@ -16,10 +14,12 @@ from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.attention import Attention, Strided
 from tvmtc.workload.dtypes import storage
 from tvmtc.workload.expression import number
+from tvmtc.workload.extent import least, most, varies
 from tvmtc.workload.index import Index, axes, variable
-from tvmtc.workload.op import MAX_ELEMENTS
+from tvmtc.workload.op import MAX_ELEMENTS, Op
 from tvmtc.workload.product import ALIGNMENT, Product
 
+_WHOLE_TILES = 128  # columns and depth that vary are filled up to a multiple of this, which all templates then take
 Placed = tuple[Buffer, Strided]
 
 
@@ -37,26 +37,32 @@ def _compact(x: Value, stop: int) -> Value:
     return Value((*sizes[:stop], *x.shape[stop:]), x.dtype, x.__getitem__)
 
 
-def _padded(x: Value, multiple: int) -> Value:
-    """With zeros after each row."""
-    padding = (*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % multiple))
+def _padded(x: Value, multiple: int, axis: int = -1) -> Value:
+    """With zeros after each row, or along another axis."""
+    padding = tuple(views.replaced([(0, 0)] * x.rank, axis % x.rank, (0, -x.shape[axis] % multiple)))
     return views.pad.rule(x, Value((), x.dtype, lambda index: number(0)), padding=padding)
 
 
 def _product(store: Store, name: str, x: Value, w: Value, *, scale: float, precision: str) -> Value:
     """An axis of the stack along which only one side changes gives that side more rows."""
     stack, last, dtype = range(x.rank - 2), x.rank - 1, storage(precision)
-    pairs = [axis for axis in stack if min(x.shape[axis], w.shape[axis]) > 1]
+    pairs = [axis for axis in stack if 1 not in (x.shape[axis], w.shape[axis])]
     rows = [*(axis for axis in stack if w.shape[axis] == 1), last - 1]
     columns = [axis for axis in stack if axis not in (*pairs, *rows)]
-    x, w = _padded(x, ALIGNMENT), _padded(w, ALIGNMENT)
-    shape, order = (*np.maximum(x.shape, w.shape)[:-2], x.shape[-2], w.shape[-2]), [*rows, *pairs, *columns, last]
+    wanted, multiple = w.shape[-2], _WHOLE_TILES if varies(x.shape[-1]) else ALIGNMENT
+    x, w = _padded(x, multiple), _padded(_padded(w, _WHOLE_TILES, -2) if varies(wanted) else w, multiple)
+    shape = (*broadcast_shape(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-2])
+    order = [*rows, *pairs, *columns, last]
     count, m, n = (math.prod(shape[axis] for axis in each) for each in (pairs, rows, [*columns, last]))
     op = Product.of(count, m, n, x.shape[-1], precision, scale)
-    require_size(max(map(math.prod, op.tensors.values())), op.most_elements - 1)
+    _require_addressable(op)
     sources = store(x, name, dtype, order)[0], store(w, name, dtype, [*pairs, *columns, *rows, last])[0]
     y = Buffer(math.prod(op.y_shape), dtype, step=Step(name, Variant(op), sources))
-    return held_in(y, dtype, shape, x.dtype, order)
+    return Value((*shape[:-1], wanted), x.dtype, held_in(y, dtype, shape, x.dtype, order).__getitem__)
+
+
+def _require_addressable(op: Op) -> None:
+    require_size(max(most(math.prod(shape)) for shape in op.tensors.values()), op.most_elements - 1)
 
 
 def _attention(
@@ -68,12 +74,12 @@ def _attention(
     for x in bias:  # the kernel reads it in pairs of keys
         x = _padded(_compact(views.broadcast.rule(x, shape=(*x.shape[:-1], keys)), -1), 2)
         placed["bias"] = store(x, name, "float32", range(x.rank))[0], Strided.dense(x.shape, tuple(range(x.rank)))
-    stack = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, *bias)))
+    stack = broadcast_shape(*(x.shape[:-2] for x in (q, k, v, *bias)))
     shape, strides = (*stack, q.shape[-2], v.shape[-1]), placed["q"][1].strides
-    order = (*sorted(range(q.rank - 1), key=lambda axis: -(strides[axis] or math.inf)), q.rank - 1)
+    order = (*sorted(range(q.rank - 1), key=lambda axis: -(most(strides[axis]) or math.inf)), q.rank - 1)
     places = {key: place for key, (_, place) in placed.items()} | {"y": Strided.dense(shape, order)}
     # Without the stack's axes of size 1, equal attention has one kernel however it is spelt.
-    kept = [axis for axis, size in enumerate(stack) if size > 1]
+    kept = [axis for axis, size in enumerate(stack) if size != 1]
     places = {key: x._replace(strides=tuple(x.strides[at] for at in (*kept, -2, -1))) for key, x in places.items()}
     op = Attention(
         stack=tuple(stack[axis] for axis in kept),
@@ -86,7 +92,7 @@ def _attention(
         dtype=precision,
         **places,
     )
-    require_size(max(map(math.prod, op.tensors.values())), op.most_elements - 1)
+    _require_addressable(op)
     y = Buffer(op.y.size, precision, step=Step(name, Variant(op), tuple(buffer for buffer, _ in placed.values())))
     return held_in(y, precision, shape, q.dtype, order)
 
@@ -103,7 +109,8 @@ def _in_place(x: Value, dtype: str) -> Placed | None:
         return None
     (buffer, _), (offset,) = x.formula.data, x.formula.operands
     assert isinstance(offset, Index)
-    if buffer.size > MAX_ELEMENTS or any(atom.op != "variable" or stride < 0 for atom, stride in offset.terms.items()):
+    strided = all(atom.op == "variable" and least(stride) >= 0 for atom, stride in offset.terms.items())
+    if most(buffer.size) > MAX_ELEMENTS or not strided:
         return None
     strides = tuple(sum(offset.terms.get(atom, 0) for atom in at.operands) for at in axes(x.shape))
     place = Strided(buffer.size, offset.constant, strides)

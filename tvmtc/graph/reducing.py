@@ -10,8 +10,9 @@ from tvmtc.graph.ops.views import replaced
 from tvmtc.graph.steps import Buffer, loaded_by
 from tvmtc.graph.storing import natural_order
 from tvmtc.graph.value import Value, held_in
-from tvmtc.workload.expression import Expr, Scalar, cast, neutral, where
-from tvmtc.workload.formula import points
+from tvmtc.workload.expression import COMPUTED_IN, Expr, Scalar, cast, neutral, ratio, where
+from tvmtc.workload.extent import divides, least, most, typical, varies
+from tvmtc.workload.formula import about, points
 from tvmtc.workload.index import Index, Shape, as_value, clamp, confine, fixed, flatten, inside, unravel
 
 MOMENTS = "moments"  # the mean and the variance, along a further last axis
@@ -27,9 +28,9 @@ def is_rowwise(value: Value) -> bool:
     found = [node.operands for node in value.formula.walk() if node.op == "reduce"]
     for counter, term in found:
         offsets = (node.operands[0] for node in term.walk() if node.op == "load")
-        least = _TINY_RUN if points([counter]) <= _TINY_ROW and points(term.variables) <= _TINY else _LEAST_RUN
-        along = any(_run_of(counter, offset) >= least for offset in offsets if isinstance(offset, Index))
-        if points([counter]) > (_LONGEST_ROW if along else _SHORT):
+        enough = _TINY_RUN if about([counter]) <= _TINY_ROW and about(term.variables) <= _TINY else _LEAST_RUN
+        along = any(_run_of(counter, offset) >= enough for offset in offsets if isinstance(offset, Index))
+        if most(points([counter])) > (_LONGEST_ROW if along else _SHORT):
             return False
     return bool(found)
 
@@ -38,13 +39,13 @@ def mixes_rows(value: Value) -> bool:
     """Whether a reshape has left no axis that counts its rows. Each element would then reduce its row again."""
     inner = (x for node in value.formula.walk() if node.op == "reduce" for x in node.walk())
     divisions = (x for x in inner if x.op == "quotient" and x.variables <= value.formula.variables)
-    return any(x.operands[0].data != (0, 1) or points(x.variables) % x.data[-1] for x in divisions)
+    return any(x.operands[0].data != (0, 1) or not divides(x.data[-1], points(x.variables)) for x in divisions)
 
 
 def _run_of(counter: Expr, offset: Index) -> int:
     """How many terms in turn are neighbours in memory."""
     breaks = (atom.data[-1] for atom in offset.terms if atom.op == "quotient" and counter in atom.variables)
-    return min(breaks, default=points([counter])) if offset.terms.get(counter) == 1 else 1
+    return min(map(typical, breaks), default=about([counter])) if offset.terms.get(counter) == 1 else 1
 
 
 def in_memory_order(x: Value, axes: Sequence[int], function: str) -> Value:
@@ -59,8 +60,8 @@ def in_memory_order(x: Value, axes: Sequence[int], function: str) -> Value:
 
 def wants_two_stages(x: Value, result: Value, copies: int, moments: bool) -> bool:
     """Moments take one pass that way, in place of three."""
-    terms = x.size // max(1, result.size)
-    long = terms > _SHORT if moments else terms >= _FEW >= result.size * copies
+    terms = most(x.size // (result.size or 1))
+    long = terms > _SHORT if moments else terms >= _FEW >= least(result.size * copies)
     return "float" in x.dtype and long and not is_rowwise(result)
 
 
@@ -73,9 +74,9 @@ def in_two_stages(
     """
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     fine, origins = _refined(x, axes)
-    order = [axis for axis in natural_order(fine) if fine.shape[axis] > 1]
+    order = [axis for axis in natural_order(fine) if most(fine.shape[axis]) > 1]
     runs = (list(run) for reduced, run in itertools.groupby(order, lambda axis: origins[axis] in axes) if reduced)
-    run = max(runs, key=lambda run: math.prod(fine.shape[axis] for axis in run))
+    run = max(runs, key=lambda run: most(math.prod(fine.shape[axis] for axis in run)))
     groups = [order[: order.index(run[0])], run, order[order.index(run[-1]) + 1 :]]
     sizes = [tuple(fine.shape[axis] for axis in group) for group in groups]
 
@@ -84,10 +85,13 @@ def in_two_stages(
         return fine[[digits.get(axis, fixed(0)) for axis in range(fine.rank)]]
 
     blocks = Value(list(map(math.prod, sizes)), x.dtype, grouped)
-    if parts := _from_its_layer(blocks, copies, offered or {}):
-        length = blocks.shape[1] // parts.shape[1]
+    terms = blocks.shape[1]
+    if parts := _from_its_layer(
+        blocks, copies, offered or {}
+    ):  # they count alike, even if they do not divide the terms
+        length, terms = (terms // parts.shape[1], terms) if divides(parts.shape[1], terms) else (1, parts.shape[1])
     else:
-        length = _part_length(blocks.shape[1], blocks.shape[0] * blocks.shape[2] * copies)
+        length = _part_length(terms, typical(blocks.shape[0] * blocks.shape[2] * copies))
         parts = keep(_parts(blocks, length, function.replace("mean", "add")))
 
     def part(index: Sequence[Index]) -> Scalar:
@@ -102,11 +106,11 @@ def in_two_stages(
     each = Value((*left, parts.shape[-1]), x.dtype, part)
     if function != MOMENTS:
         total = reductions.reduce.rule(each, function=function.replace("mean", "add"), axes=rest)
-        share = math.prod(shape) / x.size if function == "mean" else 1
+        share = ratio(math.prod(shape), x.size, COMPUTED_IN[x.dtype]) if function == "mean" else 1
         return views.reshape.rule(Value(total.shape, x.dtype, lambda index: total[index] * share), shape=shape)
-    if each.size > 2 * math.prod(shape):
-        weight = math.prod(shape) / x.size
-        each = _merged(each, rest, lambda index: _count(index[run[0]], length, blocks.shape[1]) * weight)
+    if each.size != 2 * math.prod(shape):
+        weight = ratio(1, x.size // math.prod(shape) // blocks.shape[1] * terms)
+        each = _merged(each, rest, lambda index: _count(index[run[0]], length, terms) * weight)
         return keep(views.reshape.rule(each, shape=(*shape, 2)))
     return views.reshape.rule(each, shape=(*shape, 2))
 
@@ -116,7 +120,7 @@ def _refined(x: Value, axes: Sequence[int]) -> tuple[Value, list[int]]:
     origins = list(range(x.rank))
     for node in (node for node in x.formula.walk() if node.op == "quotient" and node.operands[0].data == (0, 1)):
         name, by = node.operands[0].operands[0].data[-1], node.data[-1]
-        if (axis := next((at for at in axes if name == f"i{at}"), None)) is not None and x.shape[axis] % by == 0:
+        if (axis := next((at for at in axes if name == f"i{at}"), None)) is not None and divides(by, x.shape[axis]):
             finer = views.reshape.rule(x, shape=replaced(x.shape, axis, -1, by))
             finest, inner = _refined(finer, [axis, *(at + (at >= axis) for at in axes)])
             return finest, [replaced(origins, axis, axis, axis)[at] for at in inner]
@@ -131,7 +135,7 @@ def _from_its_layer(blocks: Value, copies: int, offered: dict[Buffer, Shape]) ->
     whole = held_in(y, y.dtype, blocks.shape, blocks.dtype, copies=copies)
     if (copies * before, after, copies * blocks.size, blocks.formula) != (batch, channels, y.size, whole.formula):
         return None
-    shape, share = (before, count, after, 2), count / pixels
+    shape, share = (before, count, after, 2), ratio(count, pixels)
     sums = held_in(
         Buffer(math.prod(offered.pop(y)), "float32", beside=y), "float32", shape, blocks.dtype, copies=copies
     )
@@ -140,7 +144,10 @@ def _from_its_layer(blocks: Value, copies: int, offered: dict[Buffer, Shape]) ->
 
 def _part_length(terms: int, results: int) -> int:
     """One that divides the terms needs no masks."""
-    wanted = min(terms, max(_LEAST_TERMS, terms * results // _PARTS, terms // _FEW))
+    usual = typical(terms)
+    wanted = min(usual, max(_LEAST_TERMS, usual * results // _PARTS, usual // _FEW))
+    if varies(terms):
+        return 1 << (wanted - 1).bit_length()
     lengths = range(wanted * 3 // 4 + 1, min(terms, wanted * 3 // 2) + 1)
     return min(lengths, key=lambda length: (terms % length > 0, length % 8 > 0, abs(length - wanted)))
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvmtc.errors import UserError
-from tvmtc.graph.ir import Source
+from tvmtc.graph.ir import RangeProblem, Source
 from tvmtc.graph.readers.spelling import UNSUPPORTED
 
 _MOST_KINDS, _MOST_REASONS = 100, 3
 CUT_IT = "cut it with --outputs or --inputs, and run the rest in its own runtime; docs/inputs.md lists the operators"
+ONE_SIZE = "give --input-shape a narrower range there, or one size"
 _GIVE_A_PART = 'give a module that stops short of that, or use torch.compile(model, backend="tvmtc")'
 
 
@@ -36,7 +37,9 @@ class Unsupported(UserError):
         ]
         rest = len(set(obstacles)) - sum(map(len, shown))
         listed = "; ".join([*map(_described, shown), *[f"and {rest} more"] * bool(rest)])
-        error = cls(f"{model} cannot be exported: {listed}", _GIVE_A_PART if model.endswith(".pt2") else CUT_IT)
+        fix = _GIVE_A_PART if model.endswith(".pt2") else CUT_IT
+        ranged = any(isinstance(each.problem, RangeProblem) for each in obstacles[:1])
+        error = cls(f"{model} cannot be exported: {listed}", ONE_SIZE if ranged else fix)
         error.obstacles = obstacles
         return error
 

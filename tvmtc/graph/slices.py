@@ -14,6 +14,7 @@ from tvmtc.graph.storing import laid_out
 from tvmtc.graph.value import Value, held_in
 from tvmtc.rewrite.parts import LARGEST_SAMPLE
 from tvmtc.workload.expression import load
+from tvmtc.workload.extent import most, varies
 from tvmtc.workload.index import axes, flatten
 
 _ALIGNMENT = 16  # bytes
@@ -32,9 +33,11 @@ def knobs_for(name: str, pitch: int, first: int) -> dict[str, int]:
 def slice_of(value: Value, dtype: str, copies: int) -> Slice | None:
     """Where a channels-last value lies, if it is an aligned part of a buffer of that type."""
     body, shape = laid_out(value, range(value.rank), copies)
-    if body.op != "load" or (buffer := loaded_by(body)[0]).read or buffer.size >= LARGEST_SAMPLE:
+    if body.op != "load" or (buffer := loaded_by(body)[0]).read or most(buffer.size) >= LARGEST_SAMPLE:
         return None
     (pitch, rest), first = divmod(buffer.size, math.prod(shape[:-1])), body.operands[0].data[0]
+    if varies(pitch, rest, first, shape[-1]):
+        return None
     aligned = math.gcd(pitch, first) * np.dtype(dtype).itemsize % _ALIGNMENT == 0
     if rest or not aligned or pitch == shape[-1] or first + shape[-1] > pitch:
         return None

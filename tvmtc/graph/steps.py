@@ -33,6 +33,7 @@ class Buffer:
         require_size(self.size, limits.CONSTANT_ELEMENTS if self.read else limits.ELEMENTS)
         if needs := self.step.needs if self.step else [self.beside] if self.beside else ():
             self.weight = any(x.weight for x in needs) and all(x.is_ready for x in needs)
+            self.weight = self.weight and not (self.step and self.step.variant.inner.symbols)
 
     @property
     def is_ready(self) -> bool:

@@ -9,7 +9,8 @@ from tvmtc.graph.steps import Buffer, formula_step, loaded_by
 from tvmtc.graph.value import SAMPLE, Order, Value, held_in
 from tvmtc.workload.evaluate import evaluate
 from tvmtc.workload.expression import Expr, Scalar
-from tvmtc.workload.formula import points
+from tvmtc.workload.extent import most, symbols
+from tvmtc.workload.formula import about
 from tvmtc.workload.index import Index, Shape, axes, flatten, substitute
 
 _MOST_LOADS, _MOST_NODES, _SPREAD = 32, 200, 16
@@ -22,8 +23,8 @@ def reductions_in(value: Value) -> set[Expr]:
 def is_costly(value: Value) -> bool:
     """Whether reading it twice would cost more than storing it. What is broadcast, such as a norm's mean, is free."""
     loads = (node for node in value.formula.walk() if node.op == "load" and not node.data[0].is_ready)
-    whole = points(value.formula.variables)
-    return sum(points(node.variables) * _SPREAD > whole for node in loads) > 1 or bool(reductions_in(value))
+    whole = about(value.formula.variables)
+    return sum(about(node.variables) * _SPREAD > whole for node in loads) > 1 or bool(reductions_in(value))
 
 
 def moved_type(value: Value) -> str | None:
@@ -78,7 +79,8 @@ def _buffer(name: str, body: Scalar, shape: Shape, dtype: str) -> Buffer:
         dtype,
     ):
         return sources[0]
-    if all(source.read for source in sources) and all(node.op != "reduce" for node in body.walk()):
+    fixed = all(source.read for source in sources) and not symbols((shape, body))
+    if fixed and all(node.op != "reduce" for node in body.walk()):
         return Buffer(size, dtype, read=_folding(body, shape, dtype))
     return Buffer(size, dtype, step=formula_step(name, shape, dtype, body))
 
@@ -95,6 +97,6 @@ def natural_order(value: Value) -> list[int]:
 
     def stride(axis: int) -> float:
         own = axes(value.shape)[axis].variables
-        return min((abs(factor) for atom, factor in terms.items() if own & atom.variables), default=math.inf)
+        return min((most(abs(factor)) for atom, factor in terms.items() if own & atom.variables), default=math.inf)
 
     return sorted(range(value.rank), key=stride, reverse=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmtc.workload.expression import Scalar, load
+from tvmtc.workload.extent import plain
 from tvmtc.workload.index import Index, Shape, axes, flatten, substitute, variable
 
 Element = Callable[[Sequence[Index]], Scalar]
@@ -16,7 +17,7 @@ class Value:
     """`dtype` is the tensor's type. Its elements come in the type that this is computed in."""
 
     def __init__(self, shape: Sequence[int], dtype: str, element: Element) -> None:
-        self.shape: Shape = tuple(map(int, shape))
+        self.shape: Shape = tuple(map(plain, shape))
         self.dtype, self.rank, self.size = dtype, len(shape), math.prod(self.shape)
         self._element, self._known = element, dict[tuple[Index, ...], Scalar]()
 

@@ -5,11 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tvmtc.workload import extent
 from tvmtc.workload.expression import ARITHMETIC, COMPUTED_IN, FUNCTIONS, Expr, Scalar
 from tvmtc.workload.index import Index
 
 _CLASSES: dict[str, type[Expr]] = {
-    **dict.fromkeys((*FUNCTIONS, "number", "symbol", "cast", "load", "reduce", "inside", "index"), Scalar),
+    **dict.fromkeys((*FUNCTIONS, "number", "size", "symbol", "cast", "load", "reduce", "inside", "index"), Scalar),
     **dict.fromkeys(("variable", "quotient", "clamp", "confine", "position"), Expr),
     "sum": Index,
 }
@@ -22,7 +23,7 @@ def encode(root: Expr) -> list[list[Any]]:
 
     def add(node: Expr, *operands: int) -> int:
         data = [str(x) if isinstance(x, float) and not math.isfinite(x) else x for x in node.data]
-        rows.append([node.op, node.dtype, list(operands), data])
+        rows.append([node.op, node.dtype, list(operands), extent.encoded(data)])
         return len(rows) - 1
 
     root.fold(add)
@@ -35,6 +36,7 @@ def decode(rows: Sequence[Sequence[Any]]) -> Any:
         raise ValueError(f"a formula has over {MOST_NODES} nodes")
     nodes: list[Expr] = []
     for op, dtype, operands, data in rows:
+        data = extent.decoded(data)
         if op == "number":
             data = [{"bool": bool, "int": int, "float": float}[re.sub(r"\d", "", dtype)](*data)]
         known = {"cast": COMPUTED_IN, "load": COMPUTED_IN, "reduce": FUNCTIONS}.get(op)

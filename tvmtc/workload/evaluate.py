@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmtc.workload import extent
 from tvmtc.workload.expression import FUNCTIONS, Expr, Scalar, converted
 from tvmtc.workload.index import axes, limit_of, substitute, variable
 
@@ -19,6 +20,8 @@ def evaluate_at(root: Expr, symbols: Mapping[str, Any], floats: str | None = Non
 
     def compute(node: Expr, *operands: Any) -> np.ndarray:
         dtype = floats if floats and node.dtype == "float32" else node.dtype
+        if node.op == "size":
+            return np.asarray(extent.fold(node.data[0], lambda x: symbols[x.name], np.minimum, np.maximum), dtype)
         return np.asarray(symbols[node.data[0]] if node.op == "symbol" else _arithmetic(node, *operands), dtype)
 
     with np.errstate(all="ignore"):

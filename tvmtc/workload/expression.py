@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 import ml_dtypes
 import numpy as np
 
+from tvmtc.workload import extent
+from tvmtc.workload.extent import Extent, Size
+
 Result = TypeVar("Result")
 
 #: The types that arithmetic is done in. Operands of two types meet in the later one.
@@ -45,6 +48,20 @@ class Expr:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.op, self.operands, self.data, self.dtype)
+
+    @property
+    def extents(self) -> set[Size]:
+        """The sizes in it that vary."""
+        return {x for node in self.walk() for x in node.data if isinstance(x, Extent)}
+
+    def mapped(self, change: Callable[[Size], Size]) -> "Expr":
+        """For `extent.mapped`. It simplifies nothing, which `index.substitute` would."""
+
+        def rebuild(node: Expr, *operands: Expr) -> Expr:
+            data = extent.mapped(node.data, change)
+            return number(data[0], node.dtype) if node.op == "size" else type(node)(node.op, operands, data, node.dtype)
+
+        return self.fold(rebuild) if any(change(x) != x for x in self.extents) else self
 
     def walk(self) -> Iterator["Expr"]:
         """Each distinct node once."""
@@ -136,8 +153,17 @@ def neutral(function: str, dtype: str) -> Scalar:
 
 
 def number(value: Any, dtype: str = "float32") -> Scalar:
+    """Or a size that varies, which a kernel is given."""
+    if isinstance(value, Extent):
+        return cast(number(value, "int64"), dtype) if dtype == "bool" else Scalar("size", data=(value,), dtype=dtype)
     with np.errstate(all="ignore"):
         return Scalar("number", data=(np.asarray(value).astype(dtype).item(),), dtype=dtype)
+
+
+def ratio(a: Size, b: Size, dtype: str = "float32") -> Scalar:
+    """a / b, in a type of floats."""
+    a, b = a // (shared := extent.common(a, b) or 1), b // shared
+    return number(a, dtype) / number(b, dtype) if extent.varies(a, b) else number(a / b, dtype)
 
 
 @functools.cache

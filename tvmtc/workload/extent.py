@@ -174,6 +174,36 @@ def divisor(*sizes: Size) -> int:
     return math.gcd(*(factor for x in sizes for factor in _terms(x).values()))
 
 
+def common(*sizes: Size) -> Size:
+    """The same, but it may vary: it holds one size's polynomial, if all are multiples of that."""
+    if not varies(*sizes):
+        return math.gcd(*sizes)
+    bare = (x // divisor(x) for x in sizes if isinstance(x, Extent) and not least(x) <= 0 <= most(x))
+    shared = (abs(each) for each in bare if all(divides(each, x) for x in sizes))
+    return divisor(*sizes) * next(shared, 1)
+
+
+def denominator(x: Size) -> int:
+    """With each symbol's step multiplied by this, none of its divisions by an int would round."""
+    calls = [each for factors in _terms(x) for each in factors if isinstance(each, _Call)]
+    by = [each.second if each.function == "//" and not varies(each.second) else 1 for each in calls]
+    return math.lcm(
+        *(math.lcm(denominator(y.first), denominator(y.second)) * n for y, n in zip(calls, by, strict=True))
+    )
+
+
+def constant_of(x: Size) -> int:
+    """Its term that does not vary."""
+    return _terms(x).get((), 0)
+
+
+def require_same(a: Size, b: Size) -> bool:
+    """Whether they are equal, for a rule that needs that. It raises `Varies` if a difference is not constant."""
+    if least(a - b) != most(a - b):
+        raise Varies(f"whether {a} equals {b}", a - b)
+    return most(a - b) == 0
+
+
 def divides(by: Size, x: Size) -> bool:
     """Whether x is a multiple at every value, as far as its form shows."""
     return (_long_division(x, by)[1] if varies(by, x) else x % by) == 0
@@ -208,7 +238,7 @@ def fold(
 
 
 def mapped(holder: Holder, change: Callable[[Size], Size]) -> Holder:
-    """With each Extent changed: in tuples, lists, dicts, dataclasses, and whatever has a method `mapped`."""
+    """With each Extent changed: in tuples, lists, dicts, slices, dataclasses, and whatever has a method `mapped`."""
     x: Any = holder
     if isinstance(x, Extent):
         x = change(x)
@@ -217,8 +247,10 @@ def mapped(holder: Holder, change: Callable[[Size], Size]) -> Holder:
     elif isinstance(x, tuple | list):
         items = [mapped(each, change) for each in x]
         x = x if all(map(operator.is_, items, x)) else getattr(type(x), "_make", type(x))(items)
-    elif isinstance(x, dict):
-        x = {name: mapped(each, change) for name, each in x.items()}
+    elif isinstance(x, dict | slice):
+        parts = list(x.values()) if isinstance(x, dict) else [x.start, x.stop, x.step]
+        if (items := mapped(parts, change)) is not parts:
+            x = dict(zip(x, items, strict=True)) if isinstance(x, dict) else slice(*items)
     elif dataclasses.is_dataclass(type(x)):
         old = {field.name: getattr(x, field.name) for field in dataclasses.fields(x) if field.init}
         changed = {name: new for name, each in old.items() if (new := mapped(each, change)) is not each}
@@ -233,7 +265,7 @@ def at(holder: Holder, values: Values) -> Holder:
 
 def typical(holder: Holder) -> Holder:
     """At each symbol's typical value: for choices that change the speed, and never the result."""
-    return mapped(holder, lambda x: fold(x, lambda each: each.typical))
+    return mapped(holder, _typical)
 
 
 def symbols(holder: Any) -> list[Symbol]:
@@ -246,6 +278,14 @@ def symbols(holder: Any) -> list[Symbol]:
 
     mapped(holder, note)
     return sorted(found)
+
+
+def grid(among: Iterable[Symbol]) -> dict[str, np.ndarray]:
+    """All values of some symbols, each along an axis of its own."""
+    spans = {each.name: range(each.least, each.most + 1, each.step) for each in among}
+    if math.prod(map(len, spans.values())) > _MOST_POINTS:
+        raise Varies("how it is rounded")
+    return dict(zip(spans, np.ix_(*map(np.array, spans.values())), strict=True))
 
 
 def encode(x: Size) -> Any:
@@ -378,14 +418,14 @@ def _divide(x: Size, by: Size) -> Size:
     if rest == 0:
         return whole
     if not isinstance(by, Extent):
-        constant = _terms(rest).get((), 0)
+        constant = constant_of(rest)
         whole, rest, constant = whole + constant // by, rest - constant, constant % by
         if not isinstance(rest, Extent):
             return whole
         if next(iter(rest.terms.values())) < 0:
             return whole - (by - 1 - constant - rest) // by
-        if (common := divisor(rest, by)) > 1:
-            return whole + (rest // common + constant // common) // (by // common)
+        if (shared := divisor(rest, by)) > 1:
+            return whole + (rest // shared + constant // shared) // (by // shared)
         rest += constant
         for factors, times in _terms(rest).items():  # nested quotients collapse
             inner = factors[0] if times == len(factors) == 1 else None
@@ -399,6 +439,11 @@ def _less(a: Size, b: Size) -> bool:
     if least(a - b) < 0 <= most(a - b):
         raise Varies(f"whether {a} is less than {b}", a - b)
     return most(a - b) < 0
+
+
+@_remembered
+def _typical(x: Size) -> int:
+    return int(fold(x, lambda each: each.typical))
 
 
 @_remembered
@@ -420,9 +465,7 @@ def _ends(x: Size) -> tuple[int, int]:
         return low, high
     steps = (np.union1d(np.arange(n), np.arange(counts[each] - n, counts[each])) for each, n in reaches.items())
     kind = object if math.prod(each.most for each in counts) + max(-low, high) > 2**44 else np.int64
-    grids = {
-        each: grid.astype(kind) * each.step + each.least for each, grid in zip(counts, np.ix_(*steps), strict=True)
-    }
+    grids = {each: own.astype(kind) * each.step + each.least for each, own in zip(counts, np.ix_(*steps), strict=True)}
     values = fold(x, grids.__getitem__, np.minimum, np.maximum)
     return int(np.min(values)), int(np.max(values))
 
@@ -443,8 +486,7 @@ def _enclosing(x: Size) -> tuple[int, int]:
 
 
 def _monotonic(x: Size) -> bool:
-    constant = _terms(x).get((), 0)
-    return _grows(x - constant) or _grows(constant - x)
+    return _grows(x - constant_of(x)) or _grows(constant_of(x) - x)
 
 
 @_remembered

@@ -1,14 +1,14 @@
 """Any operator whose elements one expression gives."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tvmtc.workload import encoding
+from tvmtc.workload import encoding, extent
 from tvmtc.workload.arrays import Arrays
 from tvmtc.workload.dtypes import item_bytes, short
 from tvmtc.workload.evaluate import evaluate
@@ -88,6 +88,13 @@ class Formula(Op):
         positive = {f"tensor{x.data[0]}" for root in roots for x in root.walk() if x.op == "load"}
         return {name: np.abs(x) if name in positive else x for name, x in super().inputs(seed).items()}
 
+    def mapped(self, change: Callable[[int], int]) -> "Formula":
+        """For `extent.mapped`."""
+        old = self.shape, self.sources, list(self.body.extents)
+        if (new := extent.mapped(old, change)) == old:
+            return self
+        return replace(self, shape=new[0], sources=new[1], body=substitute(self.body, {}, resize=change))
+
     def moved(self, index: Sequence[Index]) -> Expr:
         """The body, at another index than `axes(shape)`."""
         pairs = zip(axes(self.shape), index, strict=True)
@@ -106,18 +113,19 @@ class Formula(Op):
 
     def __str__(self) -> str:
         loops = (node for node in self.body.walk() if node.op == "reduce")
-        reductions = dict.fromkeys(f"{node.data[0]} over {points(node.operands[:1])}" for node in loops)
-        sizes = [size for size in self.shape if size > 1] or [1]
+        reductions = dict.fromkeys(f"{node.data[0]} over {by([points(node.operands[:1])])}" for node in loops)
+        sizes = [size for size in self.shape if extent.most(size) > 1] or [1]
         return ", ".join([f"{by(sizes)} {short(self.dtype)}", *reductions])
 
     def to_json(self) -> dict[str, Any]:
         sources, body = list(map(list, self.sources)), encoding.encode(self.body)
-        return {"shape": list(self.shape), "dtype": self.dtype, "sources": sources, "formula": body}
+        return extent.encoded({"shape": list(self.shape), "dtype": self.dtype, "sources": sources}) | {"formula": body}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Formula":
-        sources = tuple((int(size), dtype) for size, dtype in data["sources"])
-        formula = cls(tuple(map(int, data["shape"])), data["dtype"], encoding.decode(data["formula"]), sources)
+        sources = tuple((extent.plain(size), dtype) for size, dtype in extent.decoded(data["sources"]))
+        shape = tuple(map(extent.plain, extent.decoded(data["shape"])))
+        formula = cls(shape, data["dtype"], encoding.decode(data["formula"]), sources)
         if not set(formula.types.values()) <= set(COMPUTED_IN):
             raise ValueError("a formula's tensor has an unknown type")
         return formula
@@ -145,3 +153,8 @@ def extents(variables: Iterable[Expr]) -> list[int]:
 def points(variables: Iterable[Expr]) -> int:
     """How many values some variables take together."""
     return math.prod(extents(variables))
+
+
+def about(variables: Iterable[Expr]) -> int:
+    """The same at the typical shape, to choose between ways that are all right."""
+    return extent.typical(points(variables))

@@ -1,6 +1,7 @@
 """Positions in tensors, kept as sums of multiples.
 
 In this form the divisions of a reshape cancel, and neighbouring elements visibly differ by a constant.
+Factors, constants and bounds may be sizes that vary. What is simplified then holds for their whole range.
 """
 
 import functools
@@ -10,6 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvmtc.workload.expression import FUNCTIONS, Expr, Scalar, apply, cast, load, neutral, number
+from tvmtc.workload.extent import (
+    Size,
+    common,
+    constant_of,
+    divides,
+    larger,
+    least,
+    mapped,
+    most,
+    plain,
+    smaller,
+    varies,
+)
 
 Shape = tuple[int, ...]
 
@@ -18,8 +32,13 @@ class Index(Expr):
     """`constant` plus multiples of atoms. An atom's `data` starts with its least and its greatest value."""
 
     @property
-    def constant(self) -> int:
-        return int(self.data[0])
+    def constant(self) -> Size:
+        return plain(self.data[0])
+
+    @property
+    def shift(self) -> int:
+        """The part of its constant that does not vary."""
+        return constant_of(self.constant)
 
     @property
     def terms(self) -> dict[Expr, int]:
@@ -27,12 +46,17 @@ class Index(Expr):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        ends = [sorted(factor * end for end in atom.data[:2]) for atom, factor in self.terms.items()]
+        ends = [_scaled(atom.data[0], atom.data[1], factor) for atom, factor in self.terms.items()]
         return self.constant + sum(end[0] for end in ends), self.constant + sum(end[1] for end in ends)
+
+    def within(self, size: Size) -> bool:
+        """Whether it is sure to be in range(size)."""
+        low, high = self.bounds
+        return least(low) >= 0 and most(high - size) < 0
 
     def __add__(self, other: "Index | int") -> "Index":
         if not isinstance(other, Index):
-            return _sum(self.terms, self.constant + other) if other else self
+            return _sum(self.terms, self.constant + other) if other != 0 else self
         terms = defaultdict(int, self.terms)
         for atom, factor in other.terms.items():
             terms[atom] += factor
@@ -47,14 +71,15 @@ class Index(Expr):
         return self + other * -1
 
     def __floordiv__(self, by: int) -> "Index":
-        whole = _sum({a: factor // by for a, factor in self.terms.items() if factor % by == 0}, self.constant // by)
+        whole = _sum({a: factor // by for a, factor in self.terms.items() if divides(by, factor)}, self.constant // by)
         rest = self - whole * by
-        for step in sorted({math.gcd(by, factor) for factor in rest.terms.values()} - {1}, reverse=True):
-            coarse = _sum({a: k // step for a, k in rest.terms.items() if k % step == 0}, rest.constant // step)
-            if (fine := (rest - coarse * step).bounds)[0] >= 0 and fine[1] < step:  # it never carries
+        steps = dict.fromkeys(common(by, factor) for factor in rest.terms.values())
+        for step in sorted(filter(lambda x: x != 1, steps), key=most, reverse=True):
+            coarse = _sum({a: k // step for a, k in rest.terms.items() if divides(step, k)}, rest.constant // step)
+            if (rest - coarse * step).within(step):  # it never carries
                 return whole + coarse // (by // step)
-        if (common := math.gcd(by, *rest.terms.values())) > 1:
-            return whole + _coarser(rest, common) // (by // common)
+        if (shared := common(by, *rest.terms.values())) != 1:
+            return whole + _coarser(rest, shared) // (by // shared)
         low, high = rest.bounds
         return whole + _atom("quotient", (rest,), low // by, high // by, by)
 
@@ -62,18 +87,23 @@ class Index(Expr):
         return self - self // by * by
 
 
+def _scaled(low: Size, high: Size, factor: Size) -> tuple[Size, Size]:
+    a, b = low * factor, high * factor
+    return (a, b) if least(factor) >= 0 else (b, a) if most(factor) <= 0 else (smaller(a, b), larger(a, b))
+
+
 def _sum(terms: Mapping[Expr, int], constant: int) -> Index:
-    atoms = sorted((atom for atom, factor in terms.items() if factor), key=lambda atom: atom.key)
-    return Index("sum", tuple(atoms), (int(constant), *(int(terms[atom]) for atom in atoms)))
+    atoms = sorted((atom for atom, factor in terms.items() if factor != 0), key=lambda atom: atom.key)
+    return Index("sum", tuple(atoms), (plain(constant), *(plain(terms[atom]) for atom in atoms)))
 
 
 def _atom(op: str, operands: tuple[Expr, ...], low: int, high: int, *rest: Any) -> Index:
-    return fixed(low) if low == high else _sum({Expr(op, operands, (int(low), int(high), *rest)): 1}, 0)
+    return fixed(low) if low == high else _sum({Expr(op, operands, (plain(low), plain(high), *rest)): 1}, 0)
 
 
-def _coarser(x: Index, common: int) -> Index:
-    """x // common, where `common` divides every factor."""
-    return _sum({atom: factor // common for atom, factor in x.terms.items()}, x.constant // common)
+def _coarser(x: Index, by: int) -> Index:
+    """x // by, where that divides every factor."""
+    return _sum({atom: factor // by for atom, factor in x.terms.items()}, x.constant // by)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,33 +123,33 @@ def axes(shape: Shape) -> list[Index]:
 
 def clamp(x: Index, size: int) -> Index:
     """The nearest position in range(size)."""
-    low, high = x.bounds
-    return (
-        x if low >= 0 and high < size else _atom("clamp", (x,), *(min(max(v, 0), size - 1) for v in (low, high)), size)
-    )
+    return x if x.within(size) else _atom("clamp", (x,), *(smaller(larger(v, 0), size - 1) for v in x.bounds), size)
 
 
 def confine(x: Index, size: int) -> Index:
     """Some position in range(size), and x if x is one. Unlike `clamp`, this keeps a run of elements together."""
-    if (common := math.gcd(size, *x.terms.values())) > 1 and x.terms:
-        return confine(_coarser(x, common), size // common) * common + x.constant % common
-    low, high = x.bounds
-    return x if low >= 0 and high < size else _atom("confine", (x,), 0, size - 1, size)
+    if most(shared := common(size, *x.terms.values())) > 1 and x.terms:
+        return confine(_coarser(x, shared), size // shared) * shared + x.constant % shared
+    return x if x.within(size) else _atom("confine", (x,), 0, size - 1, size)
 
 
 def inside(x: Index, size: int) -> Scalar:
     """Whether x is in range(size)."""
-    if (common := math.gcd(size, *x.terms.values())) > 1:
-        x, size = _coarser(x, common), size // common
+    if most(shared := common(size, *x.terms.values())) > 1:
+        x, size = _coarser(x, shared), size // shared
     low, high = x.bounds
-    if high < 0 or low >= size or (low >= 0 and high < size):
-        return number(low >= 0 and high < size, "bool")
+    if (sure := x.within(size)) or most(high) < 0 or least(low - size) >= 0:
+        return number(sure, "bool")
     return Scalar("inside", (x,), (size,), "bool")
 
 
 def position(x: Scalar, size: int) -> Index:
     """Data as a position, kept within range(size)."""
-    return fixed(min(max(int(x.data[0]), 0), size - 1)) if x.op == "number" else _atom("position", (x,), 0, size - 1)
+    if x.op in ("number", "size"):
+        return fixed(smaller(larger(plain(x.data[0]), 0), size - 1))
+    if x.op == "index" and varies(size) and isinstance(at := x.operands[0], Index):
+        return clamp(at, size)
+    return _atom("position", (x,), 0, size - 1)
 
 
 def as_value(x: Index) -> Scalar:
@@ -148,25 +178,34 @@ def unravel(offset: Index, shape: Shape) -> list[Index]:
     return [at - above[axis - 1] * shape[axis] if axis else at for axis, at in enumerate(above)]
 
 
-def substitute(root: Expr, replacements: Mapping[Expr, Any], buffers: Mapping[Any, Any] | None = None) -> Any:
-    """The formula, simplified again, with indices for variables, values for symbols, and perhaps other buffers."""
+def substitute(
+    root: Expr,
+    replacements: Mapping[Expr, Any],
+    buffers: Mapping[Any, Any] | None = None,
+    resize: Callable[[Size], Size] | None = None,
+) -> Any:
+    """The formula, simplified again, with indices for variables, values for symbols, and other buffers or sizes."""
 
     def rebuild(node: Expr, *operands: Any) -> Expr:
         if node in replacements:
             return replacements[node]  # type: ignore[no-any-return]
-        if node.op == "reduce":  # its variable stays an atom
-            return Scalar("reduce", (node.operands[0], operands[1]), node.data, node.dtype)
+        data = mapped(node.data, resize) if resize else node.data
+        if node.op == "reduce":  # its variable stays an atom, unless it now has one value
+            counters = operands[0].operands if resize else node.operands[:1]
+            return Scalar("reduce", (*counters, operands[1]), data, node.dtype) if counters else operands[1]
         if isinstance(node, Index):
-            return sum((x * factor for x, factor in zip(operands, node.data[1:], strict=True)), fixed(node.constant))
+            return sum((x * factor for x, factor in zip(operands, data[1:], strict=True)), fixed(data[0]))
         if node.op in _SIMPLIFIED:
-            return _SIMPLIFIED[node.op](operands[0], node.data[-1])
+            return _SIMPLIFIED[node.op](operands[0], data[-1])
+        if node.op == "size":
+            return number(data[0], node.dtype)
         if node.op in FUNCTIONS:
             return apply(node.op, *operands)
         if node.op == "load" and buffers:
             return load(buffers[node.data[0]], operands[0], node.data[1])
         if isinstance(node, Scalar):
             return Scalar(node.op, operands, node.data, node.dtype)
-        return _atom(node.op, operands, *node.data)
+        return _atom(node.op, operands, *data)
 
     return root.fold(rebuild)
 

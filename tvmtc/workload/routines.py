@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tvmtc.workload import encoding
+from tvmtc.workload import encoding, extent
 from tvmtc.workload.arrays import Arrays
 from tvmtc.workload.dtypes import short
 from tvmtc.workload.evaluate import evaluate_at
@@ -39,12 +39,13 @@ class Routine(Op):
         return {}
 
     def to_json(self) -> dict[str, Any]:
-        return {"routine": self.kind, **{field.name: getattr(self, field.name) for field in fields(self)}}  # type: ignore[arg-type]
+        own = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        return {"routine": self.kind, **extent.encoded(own)}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Op:
         kind: Any = next(x for x in Routine.__subclasses__() if x.__name__.lower() == data["routine"])
-        given = {name: x for name, x in data.items() if name != "routine"}
+        given = {name: x for name, x in extent.decoded(data).items() if name != "routine"}
         if "cell" in given:
             given |= {"cell": tuple(map(encoding.decode, given["cell"])), "sources": tuple(given["sources"])}
         op: Op = kind(**given)
@@ -101,12 +102,12 @@ class Sort(Routine):
 
     @property
     def flop(self) -> int:
-        return self.rows * self.length * self.length.bit_length()
+        return self.rows * self.length * extent.most(self.length).bit_length()
 
     @property
     def launches(self) -> int:
         """About: a copy, a sort of short runs, and a merge for each doubling of those."""
-        return 2 + ((self.length - 1) // self.run).bit_length()
+        return 2 + ((extent.most(self.length) - 1) // self.run).bit_length()
 
     def reference(self, arrays: Arrays) -> np.ndarray:
         x = arrays["x"]
@@ -262,7 +263,7 @@ class Recurrence(Routine):
     def step(self) -> Formula:
         """From one step's x, the states before it, and w. Some samples of a large batch share each load of w."""
         shapes = self.tensors["x"][1:], self.tensors["y"][1:], self.tensors["w"]
-        together = math.gcd(self.batch, 4) if self.batch >= 8 else 1
+        together = extent.divisor(self.batch, 4) if extent.least(self.batch) >= 8 else 1
         shape, other = (self.batch // together, together, *shapes[1][1:]), variable("r0", self.units)
         first, sample, group, state, unit = axes(shape)
 

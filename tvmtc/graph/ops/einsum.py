@@ -9,6 +9,7 @@ from tvmtc.graph.ops import views
 from tvmtc.graph.ops.composites import reduced
 from tvmtc.graph.ops.elementwise import binary
 from tvmtc.graph.ops.reductions import matmul
+from tvmtc.workload.extent import larger
 from tvmtc.workload.index import axes
 
 Labels = list[str]  # one for each axis
@@ -62,7 +63,7 @@ def _product(a: Node, left: Labels, b: Node, right: Labels, needed: Collection[s
     a, b = _arranged(a, left, [*stack, *rows, *inner]), _arranged(b, right, [*stack, *inner, *columns])
     first, middle = len(stack), len(stack) + len(rows)
     outer = (*a.shape[first:middle], *b.shape[first + len(inner) :])
-    depth = tuple(map(max, a.shape[middle:], b.shape[first:]))
+    depth = tuple(map(larger, a.shape[middle:], b.shape[first:]))
     a = views.shaped(_spread(a, middle, depth), *a.shape[:first], -1, math.prod(depth))
     b = views.shaped(_spread(b, first, depth), *b.shape[:first], math.prod(depth), -1)
     y = matmul(a, b) if inner else binary("multiply", a, b)

@@ -11,21 +11,26 @@ from tvmtc.workload import expression
 from tvmtc.workload.conv import by
 from tvmtc.workload.dtypes import FP8
 from tvmtc.workload.expression import COMPUTED_IN, Expr, Scalar, apply, clip, symbol
-from tvmtc.workload.index import Index, substitute
+from tvmtc.workload.extent import most, require_same
+from tvmtc.workload.index import Index, Shape, substitute
 
 
 def spread(x: Value, index: Sequence[Index]) -> Scalar:
     """The element of x that broadcasting puts at an index."""
-    return x[[at * (size > 1) for at, size in zip(index[len(index) - x.rank :], x.shape, strict=True)]]
+    return x[[at * (most(size) > 1) for at, size in zip(index[len(index) - x.rank :], x.shape, strict=True)]]
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> Shape:
+    rank = max(map(len, shapes))
+    axes = zip(*((*[1] * (rank - len(x)), *x) for x in shapes), strict=True)
+    sizes = [[size for size in axis if size != 1] or [1] for axis in axes]
+    if not all(require_same(size, each[0]) for each in sizes for size in each[1:]):
+        raise Unreadable(f"its operands of {' and '.join(map(by, shapes))} do not broadcast")
+    return tuple(each[0] for each in sizes)
 
 
 def _across(function: Callable[..., Scalar], dtype: str, *operands: Value) -> Value:
-    shapes = [x.shape for x in operands]
-    rank = max(map(len, shapes))
-    sizes = [set(axis) - {1} for axis in zip(*((1,) * (rank - len(x)) + x for x in shapes), strict=True)]
-    if any(len(each) > 1 for each in sizes):
-        raise Unreadable(f"its operands of {' and '.join(map(by, shapes))} do not broadcast")
-    shape = [max(each, default=1) for each in sizes]
+    shape = broadcast_shape(*(x.shape for x in operands))
     return Value(shape, dtype, lambda index: function(*(spread(x, index) for x in operands)))
 
 

@@ -15,6 +15,7 @@ from tvmtc.graph.value import Value
 from tvmtc.workload.arrays import whole_steps
 from tvmtc.workload.conv import CHANNELS_FIRST, CHANNELS_LAST, RESIDUAL, SUM, Conv, Shape, by
 from tvmtc.workload.expression import Scalar, where
+from tvmtc.workload.extent import Varies, varies
 from tvmtc.workload.index import Index, confine, fixed, inside, substitute
 from tvmtc.workload.reference import convolve
 
@@ -112,10 +113,16 @@ def require_fit(fits: bool, x: Shape, w: Shape) -> None:
         raise Unreadable(f"its {by(w)} weights do not fit its {by(x)} input")
 
 
+def _require_fixed(*sizes: int) -> None:
+    if varies(*sizes):
+        raise Varies("how many weights it needs")
+
+
 def describe(x: Node, w: Node, layout: str, **geometry: Any) -> Conv:
     """The bare convolution of x with weights whose axes are in the order of `Conv.w_shape`."""
     require_fit(x.rank == w.rank > 2, x.shape, w.shape)
     batch, *image = replaced(x.shape, axis := 1 if layout == CHANNELS_FIRST else x.rank - 1)
+    _require_fixed(x.shape[axis], *w.shape)
     groups, rest = divmod(x.shape[axis], w.shape[-1])
     require_fit(rest == 0 and geometry.setdefault("groups", groups) == groups, x.shape, w.shape)
     sizes = {"in_channels": x.shape[axis], "out_channels": w.shape[0], "image": image, "window": w.shape[1:-1]}
@@ -132,6 +139,7 @@ def convolution(x: Node, w: Node, conv: Conv, dtype: str | None = None) -> Node:
 def dense(x: Node, w: Node, axis: int = -1, dtype: str | None = None) -> Node:
     """w is (outputs, inputs), and x has its inputs on `axis`. `dtype` is that of the layer, if not x's."""
     outputs, inputs = w.shape
+    _require_fixed(x.shape[axis], *w.shape)
     require_fit(x.shape[axis] == inputs, x.shape, w.shape)
     rows, sizes = math.prod(replaced(x.shape, axis % x.rank)), {"in_channels": inputs, "out_channels": outputs}
     conv = Conv(batch=rows, image=(1, 1), window=(1, 1), dtype=dtype or x.dtype, **sizes)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from typing import NoReturn
 import numpy as np
 
 from tvmtc.graph.ir import Unreadable, operator
+from tvmtc.graph.ops.elementwise import broadcast_shape
 from tvmtc.graph.value import Value
 from tvmtc.workload.arrays import rounded
 from tvmtc.workload.attention import attend
@@ -16,7 +17,7 @@ def _stack_of(operands: Sequence[Value], rows: int, columns: int) -> Value:
     def element(index: object) -> NoReturn:
         raise Unreadable("only a template computes it")
 
-    return Value((*np.broadcast_shapes(*(x.shape[:-2] for x in operands)), rows, columns), operands[0].dtype, element)
+    return Value((*broadcast_shape(*(x.shape[:-2] for x in operands)), rows, columns), operands[0].dtype, element)
 
 
 def _attended(*operands: np.ndarray, scale: float, guarded: bool, precision: str) -> np.ndarray:

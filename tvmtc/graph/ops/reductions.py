@@ -11,11 +11,12 @@ import numpy as np
 from tvmtc.graph import limits
 from tvmtc.graph.ir import CHEAP, STORED, Node, Padding, Unreadable, constant, operator, require_size
 from tvmtc.graph.ops import views
-from tvmtc.graph.ops.elementwise import binary, spread
+from tvmtc.graph.ops.elementwise import binary, broadcast_shape, spread
 from tvmtc.graph.ops.views import axis_of, replaced
 from tvmtc.graph.value import Value
 from tvmtc.workload.conv import Shape, by
-from tvmtc.workload.expression import Scalar, apply, cast, neutral, number, where
+from tvmtc.workload.expression import Scalar, apply, cast, neutral, number, ratio, where
+from tvmtc.workload.extent import most, require_same, smaller
 from tvmtc.workload.index import Index, as_value, clamp, fixed, inside, unravel, variable
 from tvmtc.workload.index import axes as index_of
 
@@ -26,7 +27,7 @@ _RUN = 32
 def over(function: str, shape: Shape, term: Callable[[Sequence[Index]], Scalar]) -> Scalar:
     """Combine the terms at every point of a box."""
     require_size(math.prod(shape), limits.SIZE)
-    if math.prod(shape) <= _UNROLLED:
+    if isinstance(count := math.prod(shape), int) and count <= _UNROLLED:
         points = itertools.product(*map(range, shape))
         return functools.reduce(functools.partial(apply, function), (term(list(map(fixed, p))) for p in points))
     inner = {node.operands[0] for node in term([fixed(0)] * len(shape)).walk() if node.op == "reduce"}
@@ -45,14 +46,14 @@ def identity(function: str, dtype: str) -> float:
     return float(neutral(function, "float32").data[0])
 
 
-def over_first(function: str, most: int, count: Scalar, term: Callable[[Scalar], Scalar]) -> Scalar:
-    """Combine the first `count` terms, of at `most` so many. A kernel spends no time on the others."""
+def over_first(function: str, limit: int, count: Scalar, term: Callable[[Scalar], Scalar]) -> Scalar:
+    """Combine the first `count` terms, of at most `limit`. A kernel spends no time on the others."""
 
     def masked(point: Sequence[Index]) -> Scalar:
         value = term(at := as_value(point[0]))
         return where(apply("less", at, count), value, neutral(function, value.dtype))
 
-    return over(function, (most,), masked)
+    return over(function, (limit,), masked)
 
 
 def _along(function: str, x: Value, axes: Sequence[int], index: Sequence[Index]) -> Scalar:
@@ -74,7 +75,7 @@ def reduce(x: Value, *, function: str, axes: Iterable[int]) -> Value:
     def element(index: Sequence[Index]) -> Scalar:
         total = _along(function.replace("mean", "add"), x, chosen, index)
         count = math.prod(x.shape[axis] for axis in chosen) if function == "mean" else 1
-        return total * (1 / count) if "float" in x.dtype else cast(total / count, x.dtype)
+        return total * ratio(1, count, total.dtype) if "float" in x.dtype else cast(total / count, x.dtype)
 
     return Value([1 if axis in chosen else size for axis, size in enumerate(x.shape)], x.dtype, element)
 
@@ -104,7 +105,7 @@ def cumulative(function: str, x: Node, exclusive: bool = False) -> Node:
         return views.pad(x, start, padding=(*[(0, 0)] * len(rows), (before, after)))
 
     x = padded(x, 1, -1) if exclusive else x
-    if size <= 2 * _RUN:
+    if most(size) <= 2 * _RUN:
         return _running(x, function=function)
     runs = views.shaped(padded(x, 0, -size % _RUN), *rows, -1, _RUN)
     totals = views.squeeze(reduce(runs, function=function, axes=[-1]), [-1])
@@ -163,7 +164,7 @@ def windows(
         if min(count, step, gap) < 1 or not (0 <= before < span and 0 <= after < span):
             raise Unreadable("its windows are empty, or lie wholly in the padding")
         outputs = (size + before + after - span + (step - 1) * ceil) // step + 1
-        found.append(Window(count, step, gap, (before, after), outputs - ((outputs - 1) * step >= size + before)))
+        found.append(Window(count, step, gap, (before, after), smaller(outputs, (size + before - 1) // step + 1)))
     return found
 
 
@@ -232,7 +233,7 @@ def overlap_add(x: Value, *, windows: Sequence[Window], image: Shape) -> Value:
 @operator(CHEAP, numpy=np.matmul)
 def matmul(a: Value, b: Value) -> Value:
     """Of two stacks of matrices."""
-    if a.shape[-1] != b.shape[-2]:
+    if not require_same(a.shape[-1], b.shape[-2]):
         raise Unreadable(f"matrices of {by(a.shape)} and {by(b.shape)} do not multiply")
 
     def element(index: Sequence[Index]) -> Scalar:
@@ -240,4 +241,4 @@ def matmul(a: Value, b: Value) -> Value:
         total = over("add", a.shape[-1:], lambda k: spread(a, [*stack, row, *k]) * spread(b, [*stack, *k, column]))
         return total if "float" in a.dtype else cast(total, a.dtype)
 
-    return Value((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype, element)
+    return Value((*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype, element)

@@ -9,6 +9,7 @@ import numpy as np
 from tvmtc.graph.ir import Operator, Unreadable
 from tvmtc.graph.value import Value
 from tvmtc.workload.expression import COMPUTED_IN, Expr
+from tvmtc.workload.extent import most
 from tvmtc.workload.index import Shape
 from tvmtc.workload.routines import Recurrence, Routine, Scatter, Seed, Sort, Suppression
 
@@ -44,8 +45,8 @@ def _wide(x: Value) -> str:
 
 
 def _argsort(copies: int, x: Value, *, descending: bool) -> Routine:
-    if x.shape[-1] > _LONGEST_SORT:
-        raise Unreadable(f"it sorts {x.shape[-1]:,} elements, and the limit is {_LONGEST_SORT:,}")
+    if most(x.shape[-1]) > _LONGEST_SORT:
+        raise Unreadable(f"it sorts {most(x.shape[-1]):,} elements, and the limit is {_LONGEST_SORT:,}")
     return Sort(copies * math.prod(x.shape[:-1]), x.shape[-1], _wide(x), descending)
 
 

@@ -9,6 +9,7 @@ from tvmtc.graph.ops.composites import is_nan, reduced
 from tvmtc.graph.ops.elementwise import binary, cast, compute
 from tvmtc.graph.ops.indexing import gather_elements
 from tvmtc.graph.ops.sizes import leading
+from tvmtc.workload import extent
 from tvmtc.workload.conv import by
 from tvmtc.workload.expression import apply, where
 
@@ -56,4 +57,4 @@ def suppressed(boxes: Node, scores: Node, most: int, overlap: Node, least_score:
     counts = reduced("add", cast(passing, "int32"), [2], False)
     threshold = views.broadcast(views.shaped(overlap), shape=scores.shape[:1])
     order = routines.argsort(scores, descending=True)
-    return routines.suppress(boxes, order, counts, threshold, most=min(most, scores.shape[2]))
+    return routines.suppress(boxes, order, counts, threshold, most=min(most, extent.most(scores.shape[2])))

@@ -1,23 +1,27 @@
 """Sizes that depend on the data, such as the number of boxes that pass a threshold.
 
 A tensor with such an axis has the largest shape that it can take, and only the first positions of that axis count.
-`readers.lengths` follows their number through the graph.
+`readers.lengths` follows their number through the graph. Sizes that follow from an input's range are simpler: they are
+Extents, and stand in the shapes themselves.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tvmtc.graph.ir import Node, Operator, Unreadable, ancestors, constant, operator
+from tvmtc.graph.ir import FAILURES, Node, Operator, Unreadable, ancestors, constant, operator, spelt_sizes
 from tvmtc.graph.ops import views
 from tvmtc.graph.ops.elementwise import binary, cast, compute
 from tvmtc.graph.reference import value_of
 from tvmtc.graph.value import Value
+from tvmtc.workload import extent
 from tvmtc.workload.evaluate import evaluate_at
 from tvmtc.workload.expression import COMPUTED_IN, Scalar, apply, clip, number, symbol, where
 from tvmtc.workload.index import Index, fixed, unravel
+from tvmtc.workload.rounding import as_size
 
 AT_RUN_TIME = "its sizes are computed at run time"
 _LONGEST, _MOST_POINTS = 64, 2**22  # numbers in a tensor of sizes; values of the counts that are tried together
@@ -51,9 +55,9 @@ def leading(x: Node, length: Node, axis: int) -> Node:
         (size,) = sizes_in(length)
     except Unreadable:
         size = Size(x.shape[axis], counted(length, most=x.shape[axis]))
-    most = min(max(size.most, 0), x.shape[axis])
+    most = extent.smaller(extent.larger(size.most, 0), x.shape[axis])
     x = x if most == x.shape[axis] else views.sliced(x, slices={axis: slice(most)})
-    return x if length.foldable else marked(x, size.length or constant(most, "int64"), axis=axis)
+    return x if is_known(length) else marked(x, size.length or constant(most, "int64"), axis=axis)
 
 
 def between(x: Node, start: Node, end: Node, axis: int, size: Node) -> Node:
@@ -77,12 +81,43 @@ class _Given:
 
     def __contains__(self, node: object) -> bool:
         assert isinstance(node, Node)
-        return node.foldable or node.op is counted or not isinstance(node.op, Operator) or node.size > _LONGEST
+        return node.foldable or node.op is counted or not isinstance(node.op, Operator) or not _is_short(node)
+
+
+def _is_short(node: Node) -> bool:
+    return not extent.varies(node.size) and node.size <= _LONGEST
+
+
+def is_known(node: Node) -> bool:
+    """Whether its values are, once the inputs' shapes are."""
+    return node.foldable or node.of_sizes
+
+
+def settled(node: Node) -> Node:
+    """A few numbers that follow from the inputs' shapes, worked out as far as they can be."""
+    if node.of_sizes and node.op is not spelt_sizes and _is_short(node):
+        with contextlib.suppress(*FAILURES):
+            numbers = [x.data[0] if x.op == "number" else as_size(x) for x in _formulas(node, {})]
+            return constant(np.array(numbers, object).reshape(node.shape).tolist(), node.dtype)
+    return node
 
 
 def sizes_in(node: Node) -> list[Size]:
     """Each of a few numbers, as a function of the counts, is worked out for all values of those."""
-    values, counts = dict[Node, Value](), dict[str, int]()
+    counts, sizes = dict[str, int](), []
+    for at, formula in enumerate(_formulas(node, counts)):
+        if formula.extents:
+            sizes.append(Size(as_size(formula)))
+            continue
+        found = _values_of(formula, counts)
+        part = views.shaped(views.sliced(views.shaped(node, -1), slices={0: slice(at, at + 1)})) if node.rank else node
+        sizes.append(Size(int(found.max()), cast(part, "int64") if found.min() < found.max() else None))
+    return sizes
+
+
+def _formulas(node: Node, counts: dict[str, int]) -> list[Scalar]:
+    """For each of its numbers. `counts` gets the most of each count that they name."""
+    values = dict[Node, Value]()
 
     def value(x: Node) -> Value:
         if x in values:
@@ -97,16 +132,12 @@ def sizes_in(node: Node) -> list[Size]:
     for each in ancestors([node], _Given()):
         assert isinstance(each.op, Operator)
         values[each] = each.op.rule(*map(value, each.inputs), **each.attributes)
-    whole, sizes = value(node), []
-    for at in range(node.size):
-        found = _values_of(whole[unravel(fixed(at), node.shape)], counts)
-        part = views.shaped(views.sliced(views.shaped(node, -1), slices={0: slice(at, at + 1)})) if node.rank else node
-        sizes.append(Size(int(found.max()), cast(part, "int64") if found.min() < found.max() else None))
-    return sizes
+    whole = value(node)
+    return [whole[unravel(fixed(at), node.shape)] for at in range(node.size)]
 
 
 def _element(x: Node, index: Sequence[Index]) -> Scalar:
-    if any(at.terms for at in index):
+    if any(at.terms or at.extents for at in index):
         return _UNKNOWN
     return number(value_of(x)[tuple(at.constant for at in index)], COMPUTED_IN[x.dtype])
 

@@ -12,6 +12,7 @@ from tvmtc.graph.ops.elementwise import spread
 from tvmtc.graph.value import Value
 from tvmtc.workload.conv import Shape, by
 from tvmtc.workload.expression import Scalar, apply, where
+from tvmtc.workload.extent import Size, larger, most, require_same, smaller, varies
 from tvmtc.workload.index import (
     Index,
     as_value,
@@ -43,7 +44,8 @@ def axis_of(x: Node | Value, axis: int, added: int = 0) -> int:
 
 @operator()
 def broadcast(x: Value, *, shape: Shape) -> Value:
-    if len(shape) < x.rank or any(old not in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False)):
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if len(shape) < x.rank or not all(old == 1 or require_same(old, new) for old, new in pairs):
         raise Unreadable(f"{by(x.shape)} does not spread over {by(shape)}")
     return Value(shape, x.dtype, lambda index: spread(x, index))
 
@@ -52,7 +54,7 @@ def broadcast(x: Value, *, shape: Shape) -> Value:
 def reshape(x: Value, *, shape: Shape) -> Value:
     """One size may be -1."""
     sizes = tuple(x.size // -math.prod(shape) if size == -1 else size for size in shape)
-    if math.prod(sizes) != x.size:
+    if not require_same(math.prod(sizes), x.size):
         raise Unreadable(f"{by(x.shape)} does not fit {by(shape)}")
     new, old = len(sizes), x.rank  # the last axes stay out of it where they stay the same, which saves divisions
     while new and old and sizes[new - 1] == x.shape[old - 1]:
@@ -123,12 +125,26 @@ def indexed(x: Node, shape: Shape, index: Sequence[Index]) -> Node:
 def sliced(x: Value, *, slices: dict[int, slice]) -> Value:
     """By axis."""
     parts = {axis_of(x, axis): part for axis, part in slices.items()}
-    spans = [range(size)[parts.get(axis, slice(None))] for axis, size in enumerate(x.shape)]
+    spans = [span_of(parts.get(axis, slice(None)), size) for axis, size in enumerate(x.shape)]
 
     def element(index: Sequence[Index]) -> Scalar:
-        return x[[at * span.step + span.start for at, span in zip(index, spans, strict=True)]]
+        return x[[at * step + start for at, (start, step, _) in zip(index, spans, strict=True)]]
 
-    return Value(list(map(len, spans)), x.dtype, element)
+    return Value([count for *_, count in spans], x.dtype, element)
+
+
+def span_of(part: slice, size: Size) -> tuple[Size, int, Size]:
+    """The start, the step and the count of Python's slice."""
+    if not varies(size, part.start, part.stop):
+        return (span := range(size)[part]).start, span.step, len(span)
+    step = range(0)[:: part.step].step
+    ends = (0, size) if step > 0 else (size - 1, -1)
+    low, high = ends[:: 1 if step > 0 else -1]
+    start, stop = (
+        end if at is None else smaller(larger(at + size if at < 0 else at, low), high)
+        for at, end in zip((part.start, part.stop), ends, strict=True)
+    )
+    return start, step, larger(-((start - stop) // step), 0)
 
 
 def flipped(x: Node, axis: int) -> Node:
@@ -137,10 +153,17 @@ def flipped(x: Node, axis: int) -> Node:
 
 def counting(size: int, axis: int = 0, rank: int = 1) -> Node:
     """0, 1, 2 and so on along one axis."""
+    shape = tuple(replaced([1] * rank, axis % rank, size))
+    if varies(size):
+        return shaped(stairs(size=size, width=1), *shape)
     require_size(max(size, 1), limits.CONSTANT_ELEMENTS)
-    return Node(
-        CONSTANT, (), {"read": lambda: np.arange(size)}, tuple(replaced([1] * rank, axis % rank, size)), "int32"
-    )
+    return Node(CONSTANT, (), {"read": lambda: np.arange(size)}, shape, "int32")
+
+
+@operator()
+def stairs(*, size: Size, width: int) -> Value:
+    """0, 1, 2 and so on, each `width` times. It needs no table, and so its size may vary."""
+    return Value((size,), "int32", lambda index: as_value(index[0] // width))
 
 
 def stack(parts: Sequence[Node], axis: int) -> Node:
@@ -159,7 +182,7 @@ def unstack(x: Node, axis: int) -> list[Node]:
 
 
 def split(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+    if not require_same(sum(sizes), x.shape[axis]) or any(size < 0 for size in sizes):
         raise Unreadable(f"parts of {by(sizes)} do not make up {x.shape[axis]}")
     ends = itertools.accumulate(sizes, initial=0)
     return [sliced(x, slices={axis: slice(start, end)}) for start, end in itertools.pairwise(ends)]
@@ -192,19 +215,19 @@ def extend(x: Value, *, padding: Padding, mode: str) -> Value:
     """Pad with x's own elements, in one of NumPy's modes: edge, reflect, symmetric or wrap. Crops come first."""
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise Unreadable(f"its mode is {mode!r:.40}")
-    kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, padding, strict=True)]
-    if x.size and min(kept, default=1) < 1:
+    kept = [size + sum(smaller(side, 0) for side in pair) for size, pair in zip(x.shape, padding, strict=True)]
+    if x.size and any(size < 1 for size in kept):
         raise Unreadable("it crops all the pixels that it would repeat")
 
     def element(index: Sequence[Index]) -> Scalar:
         axes = zip(index, kept, padding, strict=True)
-        return x[[_border(mode, at - max(before, 0), size) - min(before, 0) for at, size, (before, _) in axes]]
+        return x[[_border(mode, at - larger(before, 0), size) - smaller(before, 0) for at, size, (before, _) in axes]]
 
     return Value([size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)], x.dtype, element)
 
 
 def _border(mode: str, at: Index, size: int) -> Index:
-    if mode == "edge" or size == 1 or (at.bounds[0] >= 0 and at.bounds[1] < size):
+    if mode == "edge" or most(size) == 1 or at.within(size):
         return clamp(at, size)
     if mode == "wrap":
         return at % size
@@ -215,7 +238,9 @@ def _border(mode: str, at: Index, size: int) -> Index:
 
 @operator()
 def joined(*parts: Value, axis: int) -> Value:
-    if len({(part.dtype, *replaced(part.shape, axis)) for part in parts}) > 1:
+    across = zip(*(replaced(part.shape, axis) for part in parts), strict=False)
+    alike = len({(part.dtype, part.rank) for part in parts}) == 1
+    if not alike or not all(require_same(size, first) for first, *others in across for size in others):
         raise Unreadable("its operands' shapes or types differ")
     starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
 

@@ -13,6 +13,7 @@ from tvmtc.graph.ops.elementwise import binary, pointwise, symbols_of
 from tvmtc.graph.ops.reductions import matmul, reduce, softmax
 from tvmtc.graph.reference import value_of
 from tvmtc.workload.expression import cast, symbol
+from tvmtc.workload.extent import most
 from tvmtc.workload.index import Shape
 
 _MASKING = -1e4  # a score that is replaced by this or less counts as masked
@@ -121,7 +122,7 @@ def _adjusted(node: Node, x: Node, scores: Scores) -> Scores | None:
         )
     match (function := _function(node)), [None if each is x else each for each in node.inputs]:
         case ("multiply", [Node() as other, None]) | ("multiply" | "divide", [None, Node() as other]):
-            if as_matrix(other).shape[-1] > 1 or x.shape[-2:] != scores.shape[-2:]:
+            if most(as_matrix(other).shape[-1]) > 1 or x.shape[-2:] != scores.shape[-2:]:
                 return None
             scores, other = scores.meeting(other, x.shape)  # a factor for each head, say, which the queries can take
             bias = scores.bias and binary(function, scores.bias, other)

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from tvmtc.graph.ir import Graph, Node, Unreadable, operator
+from tvmtc.graph.ir import Graph, Node, Unreadable, constant, operator
 from tvmtc.graph.ops import layers, views
-from tvmtc.graph.ops.elementwise import cast
+from tvmtc.graph.ops.elementwise import cast, compute
 from tvmtc.graph.ops.reductions import reduce
 from tvmtc.graph.value import Value
 from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.block import CONSTANTS, Block
+from tvmtc.workload.expression import ratio
+from tvmtc.workload.extent import most, typical, varies
 
 _LENGTHS = (2,)  # of the blocks that are offered
 #: With so few samples of so many elements, a block or a cluster for each is slower than a kernel for partial means.
@@ -41,8 +43,8 @@ def averaged_by(graph: Graph, first: Node) -> tuple[Node, int] | None:
     source, (batch, pixels, channels) = x.inputs[0], x.shape
     while source.op in (views.transpose, views.reshape):
         source = source.inputs[0]
-    if batch * graph.copies < _FEW_SAMPLES and pixels * channels > _LARGE_SAMPLE:
-        pixels = max(parts for parts in range(1, _MOST_PARTS + 1) if pixels % parts == 0)
+    if typical(batch * graph.copies) < _FEW_SAMPLES and typical(pixels) * channels > _LARGE_SAMPLE:
+        pixels = max(parts for parts in range(1, _MOST_PARTS + 1) if varies(pixels) or pixels % parts == 0)
     return (source, pixels) if source.op is layers.layer and not source.constant else None
 
 
@@ -68,12 +70,20 @@ def fuse_blocks(graph: Graph, variants: Mapping[str, Variant | None]) -> Graph:
         if op.mean:
             x = _pixels(graph, parts[0], new)
             assert x, "a pass has moved the mean"
-            split = views.reshape(x, shape=(x.shape[0], op.mean, -1, x.shape[2]))
-            operands["x"] = x if op.mean == x.shape[1] else reduce(split, function="mean", axes=[2])
+            operands["x"] = x if op.mean == x.shape[1] else _partial_means(x, op.mean)
         inputs = (operands[name] for name in list(op.tensors)[:-1])
         return replace(block(*inputs, shape=node.shape, name=node["name"], variant=Variant(op)), dtype=node.dtype)
 
     return graph.rewritten(visit) if chosen else graph
+
+
+def _partial_means(x: Node, parts: int) -> Node:
+    """Their mean is that of all pixels. Any zeros that fill up the last parts are made up for by a factor."""
+    batch, pixels, channels = x.shape
+    if (spare := -pixels % parts) != 0:
+        x = views.pad(x, constant(0, x.dtype), padding=((0, 0), (0, spare), (0, 0)))
+    means = reduce(views.reshape(x, shape=(batch, parts, -1, channels)), function="mean", axes=[2])
+    return means if spare == 0 else compute(lambda mean: mean * ratio(pixels + spare, pixels), means)
 
 
 def _chosen(graph: Graph, variants: Mapping[str, Variant | None]) -> dict[Node, tuple[Block, list[Node]]]:
@@ -105,13 +115,14 @@ def _pixels(graph: Graph, layer: Node, new: Mapping[Node, Node] = {}) -> Node | 
     """As (samples, pixels, channels), if a fully connected layer is the only reader of their mean."""
     x, conv = layer.inputs[0], layer["conv"]
     while graph.only_user(x) and x.op in (views.transpose, views.shared, views.reshape):
-        long = [axis % x.rank for axis in x["order"] if x.inputs[0].shape[axis] > 1] if x.op is views.transpose else []
+        order = x["order"] if x.op is views.transpose else []
+        long = [axis % x.rank for axis in order if most(x.inputs[0].shape[axis]) > 1]
         if long != sorted(long):
             return None
         x = x.inputs[0]
     if not (graph.only_user(x) and x.op is reduce and x["function"] == "mean" and conv.kind == "dense"):
         return None
-    source, kept = x.inputs[0], [axis for axis, size in enumerate(x.shape) if size > 1]
+    source, kept = x.inputs[0], [axis for axis, size in enumerate(x.shape) if most(size) > 1]
     if not kept or x.shape[kept[-1]] != conv.in_channels:
         return None
     order = [*kept[:-1], *(axis for axis in range(x.rank) if axis not in kept), kept[-1]]

@@ -50,9 +50,9 @@ def _axes_before(node: Node, axes: list[_Axis]) -> list[_Axis]:
     # A 1-D layer is spelt as a 2-D one, with an axis of size 1 put in and taken out.
     old, sizes = node.inputs[0].shape, node.shape
     long = [pair for pair in zip(sizes[1:-1], axes, strict=True) if pair != (1, _Axis())]
-    if (old[0], [size for size in old[1:-1] if size > 1], old[-1]) != (sizes[0], [x for x, _ in long], sizes[-1]):
+    if (old[0], [size for size in old[1:-1] if size != 1], old[-1]) != (sizes[0], [x for x, _ in long], sizes[-1]):
         return []
-    return [long.pop(0)[1] if size > 1 else _Axis() for size in old[1:-1]]
+    return [long.pop(0)[1] if size != 1 else _Axis() for size in old[1:-1]]
 
 
 def _on_the_image(node: Node, x: Node, others: list[Node], axes: list[_Axis]) -> Node:

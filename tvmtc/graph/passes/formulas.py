@@ -17,7 +17,7 @@ def formula_of(node: Node, known: Mapping[Node, Scalar], depth: int = 3) -> Scal
         return known[node]
     if node.foldable and node.size == 1 and (value := small_value(node)) is not None:
         return number(value.item(), COMPUTED_IN[node.dtype])
-    if node.op is not pointwise or not depth:
+    if node.op is not pointwise or not depth or node["formula"].extents:
         return None
     operands = [formula_of(x, known, depth - 1) for x in node.inputs]
     return (

@@ -11,6 +11,7 @@ from tvmtc.graph.ops import layers, reductions, views
 from tvmtc.graph.value import Value
 from tvmtc.rewrite.parts import LARGEST_SAMPLE
 from tvmtc.workload.dtypes import QUANTIZED, storage
+from tvmtc.workload.extent import most, symbols
 
 _SECTOR = 32  # bytes: a narrower slice would waste the rest of what memory moves
 
@@ -46,7 +47,7 @@ def rejoin(graph: Graph) -> Graph:
         for whole, group in itertools.groupby(node.inputs, lambda x: x.inputs[0] if x.op is views.sliced else x):
             pieces = list(group)
             taken = [at for x in pieces for at in _positions(x, axis)]
-            parts += [whole] if pieces[0] is not whole and taken == list(range(whole.shape[axis])) else pieces
+            parts += [whole] if -1 not in taken and taken == list(range(whole.shape[axis])) else pieces
         return None if len(parts) == len(node.inputs) else views.concatenate(parts, axis)
 
     return graph.simplified(visit)
@@ -54,7 +55,11 @@ def rejoin(graph: Graph) -> Graph:
 
 def _positions(x: Node, axis: int) -> Sequence[int]:
     """Those of a slice along this axis alone."""
-    if x.op is not views.sliced or [at % x.rank for at in x["slices"]] != [axis]:
+    if (
+        x.op is not views.sliced
+        or [at % x.rank for at in x["slices"]] != [axis]
+        or symbols((x.inputs[0].shape[axis], x["slices"]))
+    ):
         return [-1]
     return range(x.inputs[0].shape[axis])[next(iter(x["slices"].values()))]  # type: ignore[no-any-return]
 
@@ -66,7 +71,9 @@ def areas(graph: Graph, types: Mapping[str, str]) -> dict[Node, str]:
         parts, axis = list(_parts(node)), node["axis"]
         own = [x for x in parts if x.op is layers.layer]
         kinds = {(storage(types.get(x["name"], "")), x["kind"], x["axis"] % x.rank) for x in own}
-        for dtype, kind, channels in kinds if len(kinds) == 1 and graph.copies * node.size < LARGEST_SAMPLE else ():
+        for dtype, kind, channels in (
+            kinds if len(kinds) == 1 and most(graph.copies * node.size) < LARGEST_SAMPLE else ()
+        ):
             floats = all("float" in x and x not in QUANTIZED for x in (dtype, node.dtype))
             if floats and (kind, channels) == (layers.CONV, axis):
                 found |= (
@@ -78,7 +85,7 @@ def areas(graph: Graph, types: Mapping[str, str]) -> dict[Node, str]:
 def assemble(graph: Graph, types: Mapping[str, str]) -> Graph:
     """The widest come first, as a narrower one may be a run of the same parts."""
     places, whole = dict[Node, tuple[Area, int]](), dict[Node, list[tuple[Area, int]]]()
-    for node, dtype in sorted(areas(graph, types).items(), key=lambda pair: -pair[0].size):
+    for node, dtype in sorted(areas(graph, types).items(), key=lambda pair: -most(pair[0].size)):
         parts, axis = list(_parts(node)), node["axis"]
         starts = list(itertools.accumulate((x.shape[axis] for x in parts[:-1]), initial=0))
         area, first = places.get(parts[0], (None, 0))

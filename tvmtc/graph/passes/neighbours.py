@@ -13,6 +13,7 @@ from tvmtc.graph.passes.prologues import prologue_of
 from tvmtc.graph.passes.quantization import pads_with
 from tvmtc.graph.passes.shuffles import shuffle_of
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import most, symbols
 from tvmtc.workload.neighbours import PoolAxis, Shortcut
 
 
@@ -75,10 +76,12 @@ def _with_pooling(graph: Graph, node: Node) -> Wider | None:
         return None
     if user["first"] != 1 + (node["axis"] == 1) or any(window.dilation > 1 for window in user["windows"]):
         return None
+    if symbols([window.padding[0] for window in user["windows"]]):
+        return None
     axes = []
     for size, window, (more, _) in zip(conv.out_image, user["windows"], zeros, strict=False):
         before, reach = window.padding[0] + more, (window.outputs - 1) * window.stride + window.taps
-        axes.append(PoolAxis(window.taps, window.stride, before, max(0, reach - before - size)))
+        axes.append(PoolAxis(window.taps, window.stride, before, max(0, most(reach - before - size))))
     if not conv.takes(axes) or (longer := replace(conv, pool=tuple(axes))).y_shape != user.shape:
         return None
     return Wider(longer, (node,), user)

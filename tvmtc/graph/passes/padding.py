@@ -6,6 +6,7 @@ from tvmtc.graph.ir import Graph, Node, Padding
 from tvmtc.graph.ops import layers, views
 from tvmtc.graph.ops.elementwise import dequantize
 from tvmtc.graph.passes.quantization import pads_with, steps_of
+from tvmtc.workload.extent import symbols
 
 
 def absorb_padding(graph: Graph) -> Graph:
@@ -15,6 +16,8 @@ def absorb_padding(graph: Graph) -> Graph:
 
 def around_image(pad: Node, axis: int) -> Padding:
     """What a pad adds around the image of a tensor with its channels on `axis`. Empty if it does anything else."""
+    if symbols(pad["padding"]):
+        return ()
     of_batch, *pads = views.replaced(pad["padding"], axis % pad.rank)
     return () if any((*of_batch, *pad["padding"][axis])) or min(map(min, pads)) < 0 else tuple(pads)
 

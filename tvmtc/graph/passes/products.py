@@ -11,6 +11,7 @@ from tvmtc.graph.ops.reductions import matmul, reduce, softmax
 from tvmtc.graph.passes.attention import Match, as_matrix, find_attention, swapped
 from tvmtc.workload import attention
 from tvmtc.workload.dtypes import QUANTIZED
+from tvmtc.workload.extent import typical, varies
 
 _WIDEST_FIRST = ("float32", "tf32", "bfloat16", "float16")
 _LEAST = 8  # rows, columns and depth; a product with fewer would fill the tensor cores with zeros
@@ -65,8 +66,8 @@ def _attention(match: Match, precision: str) -> Node:
     """Where no one kernel takes it, two products do, with the scores scaled before they are rounded."""
     weights, v = match.weights, match.v
     q, k, bias = weights.q, weights.k, [as_matrix(weights.bias)] if weights.bias else []
-    guarded = weights.guarded and bool(bias)
-    if precision in attention.TYPES and attention.fits(q.shape[-1], v.shape[-1]):
+    guarded, heads = weights.guarded and bool(bias), (q.shape[-1], v.shape[-1])
+    if precision in attention.TYPES and not varies(*heads) and attention.fits(*heads):
         y = products.attention(q, k, v, *bias, scale=weights.scale, guarded=guarded, precision=precision)
     else:
         scores = _product(q, k, precision, weights.scale)
@@ -79,7 +80,7 @@ def _attention(match: Match, precision: str) -> Node:
 
 
 def _product(x: Node, w: Node, precision: str, scale: float = 1.0) -> Node:
-    if min(*x.shape[-2:], w.shape[-2]) >= _LEAST:
+    if min(typical((*x.shape[-2:], w.shape[-2]))) >= _LEAST:
         return products.product(x, w, scale=scale, precision=precision)
     y = matmul(x, swapped(w))
     return y if scale == 1 else binary("multiply", y, scale)

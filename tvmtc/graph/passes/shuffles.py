@@ -2,6 +2,7 @@
 
 from tvmtc.graph.ir import Graph, Node
 from tvmtc.graph.ops import layers, views
+from tvmtc.workload.extent import varies
 from tvmtc.workload.index import Shape
 
 
@@ -23,7 +24,7 @@ def shuffle_of(graph: Graph, layer: Node) -> tuple[Shape, Node, dict[str, Node]]
     if [order[0], *order[1::2]] != others:
         return None
     factors = tuple(split.shape[at] for at in order[2::2])
-    if not conv.takes_shuffle(factors) or last.shape != conv.shuffled(factors).y_shape:
+    if varies(*factors) or not conv.takes_shuffle(factors) or last.shape != conv.shuffled(factors).y_shape:
         return None
     if not any(user and user.op is layers.layer for user in graph.users[last]):  # a kernel would read it anyway
         return None

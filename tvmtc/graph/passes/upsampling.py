@@ -4,13 +4,10 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from tvmtc.graph.ir import Graph, Node, constant
 from tvmtc.graph.ops import layers, views
 from tvmtc.graph.ops.elementwise import binary
-from tvmtc.graph.ops.resize import resample
-from tvmtc.graph.reference import small_value
+from tvmtc.graph.ops.resize import repeats, resample
 
 
 def absorb_upsampling(graph: Graph) -> Graph:
@@ -38,9 +35,8 @@ def _repeats(node: Node, channels: int) -> tuple[int, ...]:
     if node.op is not resample or len(node.inputs) != 1 + len(node["axes"]):
         return ()
     x, image = node.inputs[0], views.replaced(range(node.rank), channels % node.rank)[1:]
-    for axis, table in zip(node["axes"], map(small_value, node.inputs[1:]), strict=True):
-        repeated = np.arange(x.shape[axis]).repeat(node.shape[axis] // x.shape[axis])
-        if axis not in image or table is None or not np.array_equal(table, repeated):
+    for axis, table in zip(node["axes"], node.inputs[1:], strict=True):
+        if axis not in image or not repeats(table, x.shape[axis]):
             return ()
     return tuple(node.shape[axis] // x.shape[axis] for axis in image)
 

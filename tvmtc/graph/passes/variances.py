@@ -6,6 +6,7 @@ from tvmtc.graph.ops.elementwise import pointwise
 from tvmtc.graph.ops.reductions import reduce
 from tvmtc.graph.passes.formulas import formula_of
 from tvmtc.workload.expression import symbol
+from tvmtc.workload.extent import most
 
 _X, _MEAN = symbol("x"), symbol("mean")
 
@@ -21,7 +22,8 @@ def before_variances(graph: Graph) -> set[str]:
         x = node.inputs[0]
         while x.op in (views.reshape, views.transpose):
             x = x.inputs[0]
-        names |= {x["name"]} if x.op is layers.layer and x.size > node.size * x["conv"].out_channels else set()
+        if x.op is layers.layer and most(x.size - node.size * x["conv"].out_channels) > 0:
+            names.add(x["name"])
     return names
 
 

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from tvmtc.graph.ir import Padding
+from tvmtc.graph.ir import Node, Padding, constant
+from tvmtc.graph.ops import views
 from tvmtc.workload.conv import Conv, Shape
+from tvmtc.workload.extent import larger, symbols
 
 
 def _halves(total: int, extra_first: bool) -> tuple[int, int]:
@@ -14,9 +16,17 @@ def _halves(total: int, extra_first: bool) -> tuple[int, int]:
 def same_padding(image: Shape, window: Shape, stride: Shape, dilation: Shape, extra_first: bool = False) -> Padding:
     """The padding that gives ceil(size / stride) outputs. An odd pixel goes after the image, unless `extra_first`."""
     return tuple(
-        _halves(max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0), extra_first)
+        _halves(larger((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0), extra_first)
         for size, taps, step, gap in zip(image, window, stride, dilation, strict=True)
     )
+
+
+def padded_by_size(x: Node, first: int, padding: Padding) -> tuple[Node, Padding]:
+    """A layer's padding is fixed. Where it would vary, x gets its zeros beforehand, on the axes from `first` on."""
+    if not symbols(padding):
+        return x, padding
+    around = (*[(0, 0)] * first, *padding, *[(0, 0)] * (x.rank - first - len(padding)))
+    return views.pad(x, constant(0, x.dtype), padding=around), ()
 
 
 def with_output(conv: Conv, out_image: Shape, extra_first: bool = False) -> Conv:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from tvmtc.errors import UserError
 from tvmtc.graph import limits
 from tvmtc.text import printable
+from tvmtc.workload import extent
 from tvmtc.workload.conv import Shape, by
 
 #: A size is a number, or a name if it is dynamic ("" if it has none). None stands for an unknown rank.
 Declared = tuple[int | str, ...] | None
+_SIZE = re.compile(r"([0-9]{1,10})(?:\s*\.\.\s*([0-9]{1,10})(?:\s*:\s*([0-9]{1,10}))?)?")
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,23 @@ class Pinned:
     notes: list[str]
 
 
-def pin(declared: Mapping[str, Declared], texts: Sequence[str], batch: int | None, inner: Sequence[str] = ()) -> Pinned:
+def pin(
+    declared: Mapping[str, Declared],
+    texts: Sequence[str],
+    batch: int | None,
+    inner: Sequence[str] = (),
+    narrowed: Mapping[str, extent.Size] = {},
+) -> Pinned:
     """A larger batch is read as copies of one sample, since converters write a batch of 1 into reshapes.
 
     The `inner` tensors, which a cut makes inputs, have a shape here only if the texts give one.
+    A range in the texts is a symbol, unless it has been `narrowed` to another size.
     """
     for name, sizes in declared.items():
         if len(sizes or ()) > limits.RANK:
             problem = f"its input '{printable(name)}' has {len(sizes or ())} axes, and the limit is {limits.RANK}"
             raise UserError(problem, "merge some of its axes")
-    given = _parse_all(texts, {**declared, **dict.fromkeys(inner)})
+    given = extent.at(_parse_all(texts, {**declared, **dict.fromkeys(sorted(inner))}), narrowed)
     within = {name: given.pop(name) for name in inner if name in given}
     symbols = {
         symbol: size
@@ -55,7 +64,9 @@ def pin(declared: Mapping[str, Declared], texts: Sequence[str], batch: int | Non
         size = shapes[first][0]
         if batch is not None and size not in (1, batch):
             if first in given:
-                raise UserError(f"--batch {batch} conflicts with --input-shape {by(shapes[first])}", "drop one of them")
+                raise UserError(
+                    f"--batch {by([batch])} conflicts with --input-shape {by(shapes[first])}", "drop one of them"
+                )
             raise UserError(
                 f"its input '{printable(first)}' fixes the batch at {size}, which --batch cannot change",
                 f"pass --input-shape {printable(first)}={by((batch, *shapes[first][1:]))}",
@@ -70,7 +81,8 @@ def pin(declared: Mapping[str, Declared], texts: Sequence[str], batch: int | Non
         for name, shape in shapes.items()
         for fixed, size in zip(declared[name] or (), shape, strict=False)
     )
-    shapes |= {name: x if x[0] % copies or len(x) < 2 else (x[0] // copies, *x[1:]) for name, x in within.items()}
+    for name, x in within.items():
+        shapes[name] = (x[0] // copies, *x[1:]) if len(x) > 1 and extent.divides(copies, x[0]) else x
     return Pinned(shapes, copies, symbols, resized or bool(within), notes)
 
 
@@ -87,7 +99,7 @@ def _complete(name: str, sizes: Declared, symbols: Mapping[str, int]) -> Shape:
             f"its input '{label}' has dynamic sizes: {_describe(sizes)}",
             f"give them with --input-shape, such as --input-shape {label}={example}",
         )
-    return tuple(map(int, known))
+    return tuple(map(extent.plain, known))
 
 
 def _describe(sizes: Sequence[int | str]) -> str:
@@ -100,7 +112,8 @@ def _parse_all(texts: Sequence[str], declared: Mapping[str, Declared]) -> dict[s
         # In "a=1,3,b=1,4" a comma starts another input only where a name follows it.
         for item in re.split(r",(?=[^,=]*=)", text):
             label, _, sizes = item.rpartition("=")
-            name, shape = _input_called(label.strip(), declared), _parse_sizes(sizes, item)
+            name = _input_called(label.strip(), declared)
+            shape = _parse_sizes(sizes, item, list(declared).index(name))
             if name in given:
                 raise UserError(f"--input-shape gives '{printable(name)}' twice", "give each input once")
             if (expected := declared[name]) is not None and len(expected) != len(shape):
@@ -124,15 +137,24 @@ def _input_called(label: str, declared: Mapping[str, Declared]) -> str:
     )
 
 
-def _parse_sizes(sizes: str, item: str) -> Shape:
+def _parse_sizes(sizes: str, item: str, place: int) -> Shape:
+    """The symbol of a range is named after its axis, and after the `place` of its input."""
     words = [word.strip() for word in re.split("[xX,]", sizes.strip().strip("[]()").rstrip(", "))]
-    if len(words) > limits.RANK or not all(
-        re.fullmatch("[0-9]{1,10}", w) and 1 <= int(w) <= limits.SIZE for w in words
-    ):
-        raise UserError(
-            f"cannot read --input-shape '{printable(item)}'", "give sizes of 1 or more, such as input=1x3x224x224"
-        )
-    return tuple(map(int, words))
+    shape = tuple(_size(word, f"input{place}_" * (place > 0) + f"axis{axis}") for axis, word in enumerate(words))
+    if len(words) > limits.RANK or 0 in shape or extent.varies(shape[0]):
+        ranges = "give each range as 256..1024, or with a step that divides both ends as 256..1024:32"
+        fix = ranges if ".." in sizes else "give sizes of 1 or more, such as input=1x3x224x224"
+        raise UserError(f"cannot read --input-shape '{printable(item)}'", fix)
+    return shape
+
+
+def _size(word: str, name: str) -> extent.Size:
+    """0 if it is none."""
+    if not (found := _SIZE.fullmatch(word)):
+        return 0
+    least, most, step = int(found[1]), int(found[2] or found[1]), int(found[3] or 1)
+    fits = 1 <= least <= most <= limits.SIZE and step and least % step == most % step == 0
+    return extent.ranged(name, least, most, step) if fits else 0
 
 
 def without_signature(name: str) -> str:

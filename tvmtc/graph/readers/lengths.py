@@ -12,7 +12,7 @@ from tvmtc.graph.ir import FAILURES, OPAQUE, Node, Operator, Source, Unreadable,
 from tvmtc.graph.ops import indexing, layers, reductions, routines, views
 from tvmtc.graph.ops.composites import select
 from tvmtc.graph.ops.elementwise import binary, cast, compute
-from tvmtc.graph.ops.sizes import counted, marked
+from tvmtc.graph.ops.sizes import counted, marked, settled
 from tvmtc.graph.value import Value
 from tvmtc.workload.expression import COMPUTED_IN, Scalar, apply, clip, number, where
 from tvmtc.workload.index import Index, axes, fixed
@@ -67,7 +67,7 @@ class Lengths:
             self._axes[node], self._axes[y] = {}, found
             self._promised.update([y] if y.op is counted and y.attributes.get("promised") else [])
             self._replaced |= {node: y} if y is not node else {}
-        return [self._replaced.get(y, y) for y in results]
+        return [settled(self._replaced.get(y, y)) for y in results]
 
     def packed(self, node: Node) -> Node:
         """For an output: its elements come first in memory, as in a tensor of its true shape, and then zeros."""
@@ -93,10 +93,10 @@ class Lengths:
         listing = {name: node[name] for name in ("kind", "conv") if name in node.attributes}
         return replace(node, op=OPAQUE, attributes={"problem": _REFUSAL, **listing}), {}
 
-    def _carried(self, node: Node, *settled: tuple[int, int]) -> Axes:
+    def _carried(self, node: Node, *done: tuple[int, int]) -> Axes:
         """Each length goes to the axis of the result that reads its own position by position, as the formula shows.
 
-        That fails for an axis of at most one position. The `settled` ones, each after its operand, are left out.
+        That fails for an axis of at most one position. Those that are `done`, each after its operand, are left out.
         """
         reads: list[tuple[int, Sequence[Index]]] = []
 
@@ -111,7 +111,7 @@ class Lengths:
         node.op.rule(*map(watched, range(len(node.inputs)), node.inputs), **node.attributes).formula  # noqa: B018
         found, own = Axes(), axes(node.shape)
         for at, x in enumerate(node.inputs):
-            for axis, length in (pair for pair in self.of(x).items() if (at, pair[0]) not in settled):
+            for axis, length in (pair for pair in self.of(x).items() if (at, pair[0]) not in done):
                 places = {index[axis] for operand, index in reads if operand == at}
                 factors = ((to, size // x.shape[axis]) for to, size in enumerate(node.shape))
                 (target, factor), *_ = ((to, k) for to, k in factors if k and places == {own[to] // k} != {fixed(0)})

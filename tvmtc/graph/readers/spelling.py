@@ -8,7 +8,7 @@ import numpy as np
 
 from tvmtc.graph import limits
 from tvmtc.graph.ir import OPAQUE, Graph, Node, Source, Unreadable, ancestors
-from tvmtc.graph.ops.sizes import AT_RUN_TIME
+from tvmtc.graph.ops.sizes import AT_RUN_TIME, sizes_in
 from tvmtc.graph.readers.lengths import Lengths
 from tvmtc.graph.reference import value_of
 from tvmtc.rewrite.variant import Variant
@@ -54,6 +54,8 @@ def is_convolution(code: str) -> bool:
 
 def listed(node: Node) -> list[Any]:
     """The numbers of an operand that sets sizes or axes."""
+    if node.of_sizes and "int" in node.dtype:
+        return [size.most for size in sizes_in(node)]
     if not node.foldable or node.size > limits.SMALL_ELEMENTS:
         raise Unreadable(AT_RUN_TIME)
     return list(np.ravel(value_of(node)).tolist())

@@ -9,6 +9,8 @@ from tvmtc.graph.ops import layers, reductions, resize, views
 from tvmtc.graph.ops.elementwise import binary
 from tvmtc.graph.readers.fx.tensors import Result
 from tvmtc.workload.conv import CHANNELS_FIRST
+from tvmtc.workload.expression import apply, number, ratio, where
+from tvmtc.workload.extent import larger
 
 Sizes = int | Sequence[int]
 _BORDERS = {"replicate": "edge", "circular": "wrap"}
@@ -82,13 +84,14 @@ def resized(mode: str, y: Result, x: Node, corners: bool, factors: Sequence[floa
         raise Unreadable(f"it interpolates {x.dtype}")
     coordinates = {}
     for axis, factor in enumerate(factors or [None] * (x.rank - 2), 2):
-        size, count = np.float32(x.shape[axis]), y.shape[axis]
-        pixels, step = resize.pixels(count), np.float32(1 / factor) if factor else size / count
+        size, count, pixel = x.shape[axis], y.shape[axis], resize.PIXEL
+        step = number(1 / factor) if factor else ratio(size, count)
         if mode != "linear":
-            coordinates[axis] = np.floor((pixels + 0.5 * (mode == "exact")) * step)
+            at = apply("floor", (pixel + 0.5 * (mode == "exact")) * step)
         else:
-            coordinates[axis] = pixels * ((size - 1) / max(count - 1, 1)) if corners else (pixels + 0.5) * step - 0.5
-    return resize.resize(x, {axis: where for axis, where in coordinates.items() if len(where) != x.shape[axis]})
+            at = pixel * ratio(size - 1, larger(count - 1, 1)) if corners else (pixel + 0.5) * step - 0.5
+        coordinates[axis] = resize.Axis(count, where(resize.alike(size, count), pixel, at))
+    return resize.resize(x, coordinates)
 
 
 def pad(y: Result, x: Node, widths: Sequence[int], mode: str = "constant", value: float | None = None) -> Node:

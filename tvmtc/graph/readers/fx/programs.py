@@ -17,14 +17,15 @@ from tvmtc.graph.readers.fx.tensors import dtype_of, from_numpy, lazy_constant, 
 from tvmtc.graph.readers.input_shapes import pin
 from tvmtc.graph.readers.spelling import UNSUPPORTED, opaque
 from tvmtc.text import printable
+from tvmtc.workload.extent import Size
 
 _VIEW, _RESHAPE = torch.ops.aten.view.default, torch.ops.aten.reshape.default
 
 
-def read(data: bytes, input_shapes: Sequence[str], batch: int | None) -> Graph:
+def read(data: bytes, input_shapes: Sequence[str], batch: int | None, narrowed: Mapping[str, Size] = {}) -> Graph:
     with _as_damage():
         archive, reader, values = Archive(data), Reader(), dict[str, Any]()
-        pinned = pin({name: archive.sizes(name) for name in archive.inputs}, input_shapes, batch)
+        pinned = pin({name: archive.sizes(name) for name in archive.inputs}, input_shapes, batch, (), narrowed)
         _require_ranges(archive, pinned.symbols)
         for name in (*archive.inputs, *archive.weights):
             values[name] = x = _fake(reader, pinned.shapes.get(name) or archive.sizes(name), archive.dtype(name))

@@ -9,6 +9,7 @@ from tvmtc.graph.ops.composites import select
 from tvmtc.graph.ops.sizes import leading
 from tvmtc.graph.readers.onnx.call import Call
 from tvmtc.graph.readers.spelling import listed, opaque
+from tvmtc.workload.extent import larger
 
 
 def _if(op: Call) -> list[Node]:
@@ -24,7 +25,7 @@ def _if(op: Call) -> list[Node]:
 def _either(op: Call, a: Node, b: Node) -> Node:
     if a.rank != b.rank:
         raise Unreadable("its branches give tensors with different numbers of axes")
-    condition, shape, zero = views.shaped(op[0]), tuple(map(max, a.shape, b.shape)), constant(0, a.dtype)
+    condition, shape, zero = views.shaped(op[0]), tuple(map(larger, a.shape, b.shape)), constant(0, a.dtype)
 
     def widened(x: Node) -> Node:
         padding = tuple((0, most - size) for size, most in zip(x.shape, shape, strict=True))

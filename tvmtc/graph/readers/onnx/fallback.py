@@ -17,6 +17,7 @@ from tvmtc.graph.value import Value
 from tvmtc.text import printable
 from tvmtc.workload.conv import Shape
 from tvmtc.workload.expression import COMPUTED_IN
+from tvmtc.workload.extent import varies
 
 Kind = tuple[Shape | None, str]  # a tensor's shape and type, as far as they are known
 #: ONNX's native code divides by these, or indexes with them, and not every release checks them first.
@@ -36,7 +37,9 @@ def _alone(op: Call) -> Any:
 
 
 def _type(x: Node | None) -> Any:
-    return helper.make_tensor_type_proto(TYPE_NUMBERS[x.dtype], x.shape) if x else onnx.TypeProto()
+    if not x:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(TYPE_NUMBERS[x.dtype], [str(n) if varies(n) else n for n in x.shape])
 
 
 def function_of(op: Call) -> Any:

@@ -11,6 +11,7 @@ from tvmtc.graph.readers.geometry import same_padding
 from tvmtc.graph.readers.onnx.call import Call, pairs
 from tvmtc.graph.readers.onnx.layers import auto_pad
 from tvmtc.graph.readers.spelling import listed
+from tvmtc.workload.extent import larger, most
 
 
 def _windows(op: Call, x: Node) -> tuple[Node, int, list[reductions.Window]]:
@@ -104,7 +105,7 @@ def _centred(x: Node, axis: int, spare: int, maximum: bool, mode: str) -> Node:
     Only ONNX's reference evaluator runs such a MaxPool, and only ONNX Runtime such an AveragePool. Each rounds its way.
     """
     skipped = (spare + (1 if maximum else 0 if mode == "SAME_UPPER" else -1)) // 2
-    return views.sliced(x, slices={axis: slice(skipped, None)}) if skipped > 0 else x
+    return views.sliced(x, slices={axis: slice(larger(skipped, 0), None)}) if most(skipped) > 0 else x
 
 
 def global_pool(op: Call, x: Node) -> Node:

@@ -19,7 +19,7 @@ _REDUCTIONS = {"none": "", "add": "add", "mul": "multiply", "max": "maximum", "m
 def _gather(op: Call) -> Node:
     """PyTorch's exporter spells a change of strides as a gather of all elements, in their order."""
     x, positions, axis = op[0], op[1], op.get("axis", 0)
-    whole = x.shape == (positions.size,) and positions.foldable and not op.lengths.of(x)
+    whole = positions.foldable and x.shape == (positions.size,) and not op.lengths.of(x)
     if whole and np.array_equal(value_of(positions).ravel(), np.arange(x.size)):
         return views.shaped(x, *positions.shape)
     return views.gather(x, positions, axis=axis)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvmtc.graph.ir import Node, Unreadable, constant
 from tvmtc.graph.ops import composites, layers, sampling, views
 from tvmtc.graph.ops.elementwise import binary, cast, compute, dequantize, quantize
-from tvmtc.graph.readers.geometry import same_padding, with_output
+from tvmtc.graph.readers.geometry import padded_by_size, same_padding, with_output
 from tvmtc.graph.readers.onnx.call import Call, pairs
 from tvmtc.graph.readers.onnx.file import DTYPES
 from tvmtc.graph.readers.spelling import is_convolution
@@ -53,6 +53,7 @@ def convolution(op: Call, x: Node, w: Node, bias: Node | None) -> Node:
     padding = pairs(op.get("pads", [])) * (mode == "NOTSET" and not wanted)
     if mode.startswith("SAME") and not transposed:
         padding = same_padding(image, window, stride, dilation, extra_first=mode == "SAME_LOWER")
+        x, padding = padded_by_size(x, 1 if layout == CHANNELS_LAST else 2, padding)
     geometry = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups, "transposed": transposed}
     w = views.move_axis(w, 1, -1)
     conv = layers.describe(x, w, layout, **geometry, output_padding=op.get("output_padding", ()))

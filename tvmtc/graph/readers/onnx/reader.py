@@ -1,7 +1,7 @@
 """An ONNX file as a Graph."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,24 @@ from tvmtc.graph.readers.onnx.call import Call
 from tvmtc.graph.readers.onnx.file import DTYPES, declared_shape, text
 from tvmtc.graph.readers.onnx.scope import Scope, opsets_of, source_of
 from tvmtc.graph.readers.spelling import Builder, missing, opaque
+from tvmtc.workload.extent import Size, Values
 
 _RANDOM = "It draws random numbers, which differ from ONNX Runtime's. `run --check` needs inputs that scale them by 0."
 
 
-def read(data: bytes, input_shapes: Sequence[str], batch: int | None, folder: Path, cut: Cut = WHOLE) -> Graph:
+def read(
+    data: bytes,
+    input_shapes: Sequence[str],
+    batch: int | None,
+    folder: Path,
+    cut: Cut = WHOLE,
+    narrowed: Mapping[str, Size] = {},
+) -> Graph:
     """`folder` holds the model, and any external data."""
     model = file.parse(data)
     own = {info.name for info in model.graph.input} - {proto.name for proto in model.graph.initializer}
     cutter = Cutter(cut, own, (name for proto in model.graph.node for name in proto.output))
-    reader = _Reader(model, input_shapes, batch, folder, cutter.inputs)
+    reader = _Reader(model, input_shapes, batch, folder, cutter.inputs, narrowed)
     for proto in model.graph.node:
         reader.read(proto)
         cutter.feed(reader, proto.output, reader.pinned)
@@ -37,7 +45,13 @@ def read(data: bytes, input_shapes: Sequence[str], batch: int | None, folder: Pa
 
 class _Reader(Builder):
     def __init__(
-        self, model: Any, input_shapes: Sequence[str], batch: int | None, folder: Path, inner: Sequence[str]
+        self,
+        model: Any,
+        input_shapes: Sequence[str],
+        batch: int | None,
+        folder: Path,
+        inner: Sequence[str],
+        narrowed: Values,
     ) -> None:
         super().__init__()
         graph = model.graph
@@ -45,7 +59,8 @@ class _Reader(Builder):
         given = [info for info in graph.input if info.name not in self.tensors]
         ranges = (text(name) for node in graph.node if node.op_type == "Range" for name in node.output)
         inner = list({*inner, *(name for name in ranges if any(f"{name}=" in each for each in input_shapes))})
-        self.pinned = pin({text(info.name): declared_shape(info.type) for info in given}, input_shapes, batch, inner)
+        declared = {text(info.name): declared_shape(info.type) for info in given}
+        self.pinned = pin(declared, input_shapes, batch, inner, narrowed)
         self.scope = Scope(self.tensors, opsets_of(model), folder, self.lengths, self.pinned.shapes)
         self.inputs = []
         for info in given:

@@ -15,6 +15,7 @@ from tvmtc.graph.readers.onnx import fallback, file
 from tvmtc.graph.readers.onnx.call import Call
 from tvmtc.graph.readers.onnx.operators import SPELLINGS
 from tvmtc.graph.readers.spelling import UNSUPPORTED, missing
+from tvmtc.workload.extent import Varies
 
 _SCOPES, _RULES = "pkg.torch.onnx.name_scopes", "pkg.onnxscript.rewriter.rule_name"
 
@@ -69,6 +70,8 @@ class Scope:
         for proto in graph.node:
             try:
                 inner._read(proto)
+            except Varies:
+                raise
             except FAILURES as error:
                 raise Unreadable(f"at {source_of(proto)}, {explain(error)}") from None
         return [inner.tensors[info.name] for info in graph.output]

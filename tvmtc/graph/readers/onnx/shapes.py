@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from tvmtc.graph.ir import Node, Unreadable, constant
 from tvmtc.graph.ops import views
 from tvmtc.graph.ops.composites import reduced
-from tvmtc.graph.ops.elementwise import binary
-from tvmtc.graph.ops.sizes import AT_RUN_TIME, Size, between, leading, with_sizes
+from tvmtc.graph.ops.elementwise import binary, broadcast_shape
+from tvmtc.graph.ops.sizes import AT_RUN_TIME, Size, between, is_known, leading, with_sizes
 from tvmtc.graph.readers.onnx.call import Call
 from tvmtc.graph.readers.spelling import listed
+from tvmtc.workload.extent import larger, smaller
 
 
 def _shape(op: Call) -> Node:
@@ -23,7 +22,7 @@ def _shape(op: Call) -> Node:
 
 def _expand(op: Call) -> Node:
     sizes = op.sizes(1)
-    return with_sizes(views.broadcast(op[0], shape=np.broadcast_shapes(op[0].shape, [x.most for x in sizes])), sizes)
+    return with_sizes(views.broadcast(op[0], shape=broadcast_shape(op[0].shape, [x.most for x in sizes])), sizes)
 
 
 def _pad(op: Call) -> Node:
@@ -54,22 +53,23 @@ def _slice(op: Call) -> Node:
         return x
     bounds = zip(axes, op.numbers(1, "starts"), op.numbers(2, "ends"), steps, strict=True)
     # Unlike Python's, a start before the front is the front.
-    return views.sliced(x, slices={at: slice(max(start, -x.shape[at]), end, step) for at, start, end, step in bounds})
+    slices = {at: slice(larger(start, -x.shape[at]), end, step) for at, start, end, step in bounds}
+    return views.sliced(x, slices=slices)
 
 
 def _is_plain_slice(op: Call) -> bool:
-    """Its bounds are constants, and none counts from an end that may vary."""
-    if not (op[1].foldable and op[2].foldable):
+    """Its bounds are known, and none counts from an end that depends on the data."""
+    if not (is_known(op[1]) and is_known(op[2])):
         return False
     bounds = zip(op.numbers(3, "axes", range(op[1].size)), listed(op[1]), listed(op[2]), strict=True)
-    return all(min(ends) >= 0 or views.axis_of(op[0], axis) not in op.lengths.of(op[0]) for axis, *ends in bounds)
+    return all(views.axis_of(op[0], axis) not in op.lengths.of(op[0]) or min(ends) >= 0 for axis, *ends in bounds)
 
 
 def _split(op: Call) -> list[Node]:
     axis, count = op.get("axis", 0), op.get("num_outputs", len(op.proto.output))
     size = op.lengths.fixed(op[0], axis)
     each = -(-size // count)
-    sizes = op.numbers(1, "split") or [min(each, size - each * at) for at in range(len(op.proto.output))]
+    sizes = op.numbers(1, "split") or [smaller(each, size - each * at) for at in range(len(op.proto.output))]
     return views.split(op[0], axis, sizes)
 
 

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tvmtc.graph.ir import Node, Padding, Unreadable
 from tvmtc.graph.ops import layers, reductions, resize, views
 from tvmtc.graph.readers.relax.types import dtype_of, shape_of
 from tvmtc.workload.conv import CHANNELS_FIRST, CHANNELS_LAST
+from tvmtc.workload.expression import Scalar, apply, ratio
 
 #: As TOPI has them.
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round": np.rint,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": lambda x: np.floor(x + 1e-5),
-    "ceil": lambda x: np.ceil(x - 1e-5),
+_ROUNDINGS: dict[str, Callable[[Scalar], Scalar]] = {
+    "round": lambda x: apply("rint", x),
+    "round_prefer_floor": lambda x: apply("ceil", x - 0.5),
+    "round_prefer_ceil": lambda x: apply("floor", x + 0.5),
+    "floor": lambda x: apply("floor", x + 1e-5),
+    "ceil": lambda x: apply("ceil", x - 1e-5),
 }
 
 
@@ -85,16 +84,17 @@ def resized(call: Any, x: Node, sizes: list[int]) -> Node:
         raise Unreadable("only nearest and linear resizing of floats is supported")
     rounding, coordinates = settings.rounding_method or ("round" if convention == "align_corners" else "floor"), {}
     for axis, count in enumerate(sizes, _image(call, x).start):
-        pixels, size = resize.pixels(count), np.float32(x.shape[axis])
-        centres = (pixels + 0.5) * (size / count)
+        pixels, size = resize.PIXEL, x.shape[axis]
+        centres = (pixels + 0.5) * ratio(size, count)
         ways = {
-            "asymmetric": pixels * (size / count),
-            "align_corners": pixels * ((size - 1) / max(count - 1, 1)),
+            "asymmetric": pixels * ratio(size, count),
+            "align_corners": pixels * ratio(size - 1, max(count - 1, 1)),
             "half_pixel": centres - 0.5,
             "pytorch_half_pixel": (centres - 0.5) * (count > 1),
             "tf_half_pixel_for_nn": centres,
         }
         if convention not in ways:
             raise Unreadable(f"its coordinates are {convention!r:.40}")
-        coordinates[axis] = ways[convention] if settings.method == "linear" else _ROUNDINGS[rounding](ways[convention])
+        at = ways[convention] if settings.method == "linear" else _ROUNDINGS[rounding](ways[convention])
+        coordinates[axis] = resize.Axis(count, at)
     return resize.resize(x, coordinates)

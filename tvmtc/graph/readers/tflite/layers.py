@@ -7,7 +7,7 @@ import tflite
 from tvmtc.graph.ir import Node, Unreadable
 from tvmtc.graph.ops import layers, views
 from tvmtc.graph.ops.elementwise import binary
-from tvmtc.graph.readers.geometry import same_padding, with_output
+from tvmtc.graph.readers.geometry import padded_by_size, same_padding, with_output
 from tvmtc.graph.readers.spelling import is_convolution
 from tvmtc.graph.readers.tflite.call import Call
 from tvmtc.workload.conv import CHANNELS_LAST, Shape
@@ -52,6 +52,7 @@ def convolution(op: Call) -> Node:
     same, stride, dilation = _steps(op, axes)
     image, transposed = x.shape[1:-1], op.code in (_MEDIAPIPE_TRANSPOSED, *_SHAPE_FIRST)
     padding = same_padding(image, w.shape[1:-1], stride, dilation) if same and not transposed else ()
+    x, padding = padded_by_size(x, 1, padding)
     geometry = {"stride": stride, "dilation": dilation, "padding": padding, "transposed": transposed}
     conv = layers.describe(x, w, CHANNELS_LAST, dtype=_dtype(x, stored), **geometry)
     if first:

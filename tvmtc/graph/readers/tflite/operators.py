@@ -9,13 +9,14 @@ import tflite
 from tvmtc.graph.ir import Node, Padding, Unreadable, constant
 from tvmtc.graph.ops import composites, reductions, resize, spacing, views
 from tvmtc.graph.ops.composites import FUNCTIONS, activated, function_of, reduced
-from tvmtc.graph.ops.elementwise import binary, cast, compute
+from tvmtc.graph.ops.elementwise import binary, broadcast_shape, cast, compute
 from tvmtc.graph.ops.sizes import AT_RUN_TIME, Size, leading, sizes_in, with_sizes
 from tvmtc.graph.readers.geometry import same_padding
 from tvmtc.graph.readers.spelling import by_code
 from tvmtc.graph.readers.tflite import detection, indexing, layers, recurrent, unpooling
 from tvmtc.graph.readers.tflite.call import Call
-from tvmtc.workload.expression import Scalar, apply, clip, where
+from tvmtc.workload import expression
+from tvmtc.workload.expression import Scalar, apply, clip, ratio, where
 
 Spelling = Callable[[Call], Node | list[Node]]
 _REDUCTIONS = {"MEAN": "mean", "SUM": "add", "REDUCE_PROD": "multiply"}
@@ -115,12 +116,9 @@ def _resize(op: Call) -> Node:
         raise Unreadable("it interpolates integers, or both aligns corners and shifts to centres")
     for axis, count in zip((1, 2), op.numbers(1), strict=True):
         less = bool(corners and count > 1)
-        where = (resize.pixels(count) + 0.5 * bool(centres)) * (
-            np.float32(x.shape[axis] - less) / np.float32(count - less)
-        )
-        coordinates[axis] = (
-            np.floor(where.astype(float) + 0.5 * bool(corners)) if nearest else where - 0.5 * bool(centres)
-        )
+        at = (resize.PIXEL + 0.5 * bool(centres)) * ratio(x.shape[axis] - less, count - less)
+        whole = apply("floor", expression.cast(at, "float64") + 0.5 if corners else at)
+        coordinates[axis] = resize.Axis(count, whole if nearest else at - 0.5 * bool(centres))
     return resize.resize(x, coordinates)
 
 
@@ -222,7 +220,7 @@ _SPELLINGS: dict[str, Spelling] = {
     "SHAPE": _shape,
     "RANK": lambda op: constant(op.raw(0).rank, "int32"),
     "RANGE": _range,
-    "BROADCAST_ARGS": lambda op: constant(np.broadcast_shapes(op.numbers(0), op.numbers(1)), _result_type(op)),
+    "BROADCAST_ARGS": lambda op: constant(broadcast_shape(op.numbers(0), op.numbers(1)), _result_type(op)),
     "FILL": lambda op: _spread(op.raw(1), op.sizes(0)),
     "ZEROS_LIKE": lambda op: views.broadcast(constant(0, _result_type(op)), shape=op.raw(0).shape),
     "SELECT SELECT_V2": _select,

@@ -1,6 +1,6 @@
 """A TFLite file as a Graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tvmtc.graph import limits
 from tvmtc.graph.cut import WHOLE, Cut
@@ -14,6 +14,7 @@ from tvmtc.graph.readers.tflite.call import Call, as_stored
 from tvmtc.graph.readers.tflite.file import Operator, Stored, Subgraph, parse
 from tvmtc.graph.readers.tflite.layers import kind_of, stored_as
 from tvmtc.graph.readers.tflite.operators import SPELLINGS
+from tvmtc.workload.extent import Size
 
 _CONTROL, _DEEPEST_CALL = ("IF", "WHILE", "STABLEHLO_COMPOSITE"), 50
 _HALF_NOTE = (
@@ -24,11 +25,13 @@ _HYBRID_NOTE = "Some layers have integer weights and float activations. They are
 _STATE_NOTE = "Recurrent layers start from zeros in every call, where LiteRT goes on from the call before."
 
 
-def read(data: bytes, input_shapes: Sequence[str], batch: int | None, cut: Cut = WHOLE) -> Graph:
+def read(
+    data: bytes, input_shapes: Sequence[str], batch: int | None, cut: Cut = WHOLE, narrowed: Mapping[str, Size] = {}
+) -> Graph:
     main, *others = parse(data)
     reader = _Reader([main, *others])
     cutter = Cutter(cut, main.inputs, (y for op in main.operators for y in op.outputs))
-    pinned = pin({tensor.name: tensor.declared for tensor in main.inputs}, input_shapes, batch, cutter.inputs)
+    pinned = pin({tensor.name: tensor.declared for tensor in main.inputs}, input_shapes, batch, cutter.inputs, narrowed)
     for tensor in main.inputs:
         reader.tensors[tensor] = Node(INPUT, (), {"name": tensor.name}, pinned.shapes[tensor.name], tensor.dtype)
         reader.add(Source("input", tensor.name), [reader.tensors[tensor]])
