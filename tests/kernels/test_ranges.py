@@ -33,7 +33,15 @@ from tvmtc.workload.product import Product
 H100 = CARDS["h100"]
 N, H, W = ranged("n", 1, 3), ranged("h", 3, 21), ranged("w", 1, 26)
 FEATURES = [
-    *("mma", "mma spread", "mma int8 transposed", "mma gated bf16", "mma skipping", "wgmma teams", "wgmma cluster"),
+    *(
+        "mma",
+        "mma spread uint8",
+        "mma int8 transposed",
+        "mma gated bf16",
+        "mma skipping",
+        "wgmma teams",
+        "wgmma cluster",
+    ),
     *("wgmma multicast halo", "wgmma shortcut", "wgmma int8 buffers halo", "few stem", "few pooled int8"),
     *("direct depthwise", "direct transposed uint8"),
 ]

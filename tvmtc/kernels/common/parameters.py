@@ -69,9 +69,14 @@ def divided(value: Any, by: Size) -> Any:
     def shift(size: Any) -> Any:
         return T.Cast("int64", 94 - T.clz(2 * size - 1))  # 31 more than the bits of size - 1
 
-    multiplier = passed(by, "multiplier", "uint32", lambda size: ((T.int64(1) << shift(size)) - 1) // size + 1)
-    product = T.Cast("uint64", value) * T.Cast("uint64", multiplier)
-    return T.Cast("uint32", product >> T.Cast("uint64", passed(by, "shift", "uint32", shift)))
+    def multiplier(size: Any) -> Any:
+        return ((T.int64(1) << shift(size)) - 1) // size + 1
+
+    # Without the cells, TVM would widen both on the host for two kernels, and it cannot pass a uint64.
+    cells = T.alloc_buffer((2,), "uint32", scope="local")
+    for at, compute in enumerate((multiplier, shift)):
+        T.buffer_store(cells, passed(by, compute.__name__, "uint32", compute), [at])
+    return T.Cast("uint32", T.Cast("uint64", value) * T.Cast("uint64", cells[0]) >> T.Cast("uint64", cells[1]))
 
 
 def _require(condition: Any, message: str) -> None:
