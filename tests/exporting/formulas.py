@@ -14,9 +14,12 @@ from tvmtc.graph.ops import composites, elementwise, layers, reductions, resize,
 from tvmtc.graph.readers.spelling import Builder
 from tvmtc.kernels.catalogue import plans
 from tvmtc.rewrite.variant import Variant
+from tvmtc.workload import extent
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.evaluate import evaluate
-from tvmtc.workload.expression import BITWISE, FAST, FUNCTIONS, apply, cast, clip, where
+from tvmtc.workload.expression import BITWISE, FAST, FUNCTIONS, apply, cast, clip, ratio, symbol, where
+from tvmtc.workload.extent import ranged
+from tvmtc.workload.routines import Recurrence, Scatter, Sort, Suppression
 
 _NAMES = itertools.count()
 
@@ -131,8 +134,40 @@ FORMULAS = {
 }
 
 
+N, H, W = ranged("n", 1, 3), ranged("h", 3, 21), ranged("w", 2, 40)
+SHAPES = [{"n": 1, "h": 3, "w": 2}, {"n": 3, "h": 21, "w": 40}, {"n": 2, "h": 11, "w": 23}]
+
+
+def flat_images(*images):
+    return views.concatenate([views.shaped(views.move_axis(x, -1, 1), N, 8, -1) for x in images], 2)
+
+
+SHRUNK = {1: resize.Axis(W, (resize.PIXEL + 0.5) * ratio(H, W) - 0.5), 2: resize.Axis(2 * W, resize.PIXEL * 0.5)}
+#: The same, for sizes that vary.
+RANGED = {
+    "colours last": lambda: (views.move_axis(source("float32", N, 3, H, W), 1, -1), "float16"),
+    "a transpose": lambda: (views.move_axis(source("float16", N, H, 4 * W, 24), -1, 1), "float32"),
+    "joined levels": lambda: (flat_images(*(source("float16", N, H * k, W * k, 8) for k in (2, 1))), "float32"),
+    "wrapped": lambda: (views.extend(source("float16", H, W), padding=((2, W), (3, 1)), mode="wrap"), "float16"),
+    "max pool": lambda: (pool("maximum", N, 8 * H + 1, 8 * W, 128), "float16"),
+    "mean pool": lambda: (pool("mean", N, H, W, 16), "float16"),
+    "mean": lambda: (reductions.reduce(source("float16", N, H, W, 24), function="mean", axes=[1, 2]), "float32"),
+    "softmax": lambda: (reductions.softmax(source("float16", N, H * W), axes=[1]), "float32"),
+    "group norm": lambda: (group_norm(N, H, W, 24), "float16"),
+    "argmax": lambda: (reductions.extreme_at(source("float32", H, W), function="maximum", axis=1), "int32"),
+    "resize": lambda: (resize.resize(source("float16", N, H, W, 8), SHRUNK), "float16"),
+}
+CELL = (apply("tanh", symbol("x0") + symbol("product0") * 0.2),)
+ROUTINES = {
+    "sort": Sort(N, H * W, "float32", True),
+    "scatter": Scatter(N, H, W, 3, "add", "float32"),
+    "recurrence": Recurrence(H, N, 1, 8, 1, (0,), CELL, "float32"),
+    "suppression": Suppression(N, 2, H * W, 5),
+}
+
+
 def step_of(name):
-    node, dtype = FORMULAS[name]()
+    node, dtype = RANGED[name.removeprefix("ranged ")]() if name.startswith("ranged ") else FORMULAS[name]()
     y = (
         elementwise.compute(lambda x: x, node, dtype=dtype)
         if node.op is elementwise.pointwise
@@ -156,27 +191,56 @@ def run_in_64_bits(name, cache):
 
 
 def run(name, setting=0):
-    """The kernel's result, NumPy's, and whether the kernel kept within its tensor."""
+    """The kernel's result, NumPy's, and whether the kernel kept within its tensor. A range runs at each of SHAPES."""
     from tvmtc.compat.core import tvm
     from tvmtc.toolchain import driver
     from tvmtc.tuning.builder.compile import program
+
+    step, gpu = step_of(name), driver.local_gpu()
+    candidate = candidate_of(predicted(step.kernel, gpu).variant, plans(step.kernel, gpu)[setting])
+    kernel = program(candidate, gpu).kernel
+    function = tvm.runtime.load_module(str(kernel.library))[kernel.function]
+    got, want, intact = zip(*(_call(function, step, x) for x in (SHAPES if step.kernel.symbols else [{}])), strict=True)
+    return np.concatenate(got), np.concatenate(want), all(intact)
+
+
+def run_routine(name):
+    """The kernel's result and NumPy's, at each of SHAPES."""
+    from tvmtc.compat.core import tvm
+    from tvmtc.toolchain import driver
+    from tvmtc.tuning.builder.compile import program
+
+    op, gpu, rng, pairs = ROUTINES[name], driver.local_gpu(), np.random.default_rng(0), []
+    (chosen,) = plans(op, gpu)
+    kernel = program(candidate_of(Variant(op), chosen), gpu).kernel
+    function = tvm.runtime.load_module(str(kernel.library))[kernel.function]
+    for values in SHAPES:
+        shapes = extent.at(chosen.arguments, values)
+        arrays = {key: rng.uniform(0, 1, shape) for key, shape in shapes.items()}
+        arrays = {
+            key: (x * 6 if "int" in chosen.types[key] else x).astype(chosen.types[key]) for key, x in arrays.items()
+        }
+        given = (x.ravel() if extent.symbols(chosen.arguments[key]) else x for key, x in arrays.items())
+        tensors = dict(zip(arrays, (tvm.runtime.tensor(x, tvm.cuda(0)) for x in given), strict=True))
+        function(*tensors.values(), *(values[x.name] for x in op.symbols))
+        driver.call("cuCtxSynchronize")
+        pairs.append((tensors["y"].numpy().ravel(), op.at(values).reference(arrays).ravel()))
+    return pairs
+
+
+def _call(function, step, values):
+    from tvmtc.compat.core import tvm
+    from tvmtc.toolchain import driver
     from tvmtc.tuning.measure import device
 
-    step, gpu, rng = step_of(name), driver.local_gpu(), np.random.default_rng(0)
-    formula, arrays = step.kernel, []
-    for x in step.sources:
-        low = 0 if x.dtype in ("uint8", "bool") else -100
-        drawn = (
-            rng.uniform(-1, 1, x.size)
-            if "float" in x.dtype
-            else rng.integers(low, 2 if x.dtype == "bool" else 100, x.size)
-        )
-        arrays.append(x.read().ravel() if x.read else drawn.astype(x.dtype))
-    candidate = candidate_of(predicted(formula, gpu).variant, plans(formula, gpu)[setting])
-    kernel, result = program(candidate, gpu).kernel, device.Buffer((formula.size,), formula.dtype)
-    function = tvm.runtime.load_module(str(kernel.library))[kernel.function]
+    formula, arrays, rng = step.kernel.at(values), [], np.random.default_rng(0)
+    for x, (size, dtype) in zip(step.sources, formula.sources, strict=True):
+        low, high = 0 if dtype in ("uint8", "bool") else -100, 2 if dtype == "bool" else 100
+        drawn = rng.uniform(-1, 1, size) if "float" in dtype else rng.integers(low, high, size)
+        arrays.append(x.read().ravel() if x.read else drawn.astype(dtype))
+    result, sizes = device.Buffer((formula.size,), formula.dtype), [values[x.name] for x in step.kernel.symbols]
     device.synchronize()
-    function(*(tvm.runtime.tensor(array, tvm.cuda(0)) for array in arrays), result.tensor())
+    function(*(tvm.runtime.tensor(array, tvm.cuda(0)) for array in arrays), result.tensor(), *sizes)
     driver.call("cuCtxSynchronize")
     want = evaluate(formula.body, formula.shape, arrays.__getitem__).astype(formula.dtype).ravel()
     wide = np.float64 if "float" in formula.dtype else np.int64

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.exporting.formulas import FORMULAS, predicted, step_of
+from tests.exporting.formulas import FORMULAS, RANGED, ROUTINES, predicted, step_of
 from tvmtc.compat.core import tvm
 from tvmtc.kernels.definition import definition
 from tvmtc.tuning.builder.compile import build
@@ -20,9 +20,10 @@ def call(worker_in, device):
 
 
 FARTHEST = [(name, -1) for name in ("colours last", "mean over many warps", "softmax", "softmax across rows", "argmax")]
+VARYING = [*((f"ranged {name}", 0) for name in RANGED if name != "max pool"), ("ranged softmax", -1)]
 
 
-@pytest.mark.parametrize(("name", "setting"), [*((name, 0) for name in FORMULAS), *FARTHEST])
+@pytest.mark.parametrize(("name", "setting"), [*((name, 0) for name in FORMULAS), *FARTHEST, *VARYING])
 def test_a_kernel_computes_its_formula(call, name, setting):
     got, want, intact = call("run", name, setting)
     rtol = STEP.get(step_of(name).kernel.dtype, 0)
@@ -30,11 +31,17 @@ def test_a_kernel_computes_its_formula(call, name, setting):
     assert intact and len(np.unique(want)) > 5
 
 
-@pytest.mark.parametrize("name", ["padded and joined", "group norm", "gather", "transposed"])
+@pytest.mark.parametrize("name", ["padded and joined", "group norm", "gather", "transposed", "ranged joined levels"])
 def test_positions_in_64_bits(call, name, tmp_path):
     got, want, intact = call("run_in_64_bits", name, str(tmp_path))
     np.testing.assert_allclose(got, want, rtol=STEP.get(step_of(name).kernel.dtype, 0), atol=1e-5 * np.abs(want).max())
     assert intact and any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ROUTINES)
+def test_a_routine_takes_a_range(call, name):
+    for got, want in call("run_routine", name):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "loads", "stores"), [("max pool", 9, 1), ("colours last", 6, 3)])
@@ -42,6 +49,11 @@ def test_large_tensors_move_in_whole_vectors_after_the_wait(name, loads, stores)
     ptx = build(predicted(step_of(name).kernel, CARDS["h100"]), CARDS["h100"]).ptx
     accesses = re.findall(r"griddepcontrol.wait|(?:ld|st)\.global\S*", ptx)
     assert accesses == ["griddepcontrol.wait", *["ld.global.v4.b32"] * loads, *["st.global.v4.b32"] * stores]
+
+
+def test_a_range_keeps_whole_vectors_and_divides_by_multiplying():
+    ptx = build(predicted(step_of("ranged max pool").kernel, CARDS["h100"]), CARDS["h100"]).ptx
+    assert re.findall(r"(?:ld|st)\.global\S*|div\.|rem\.", ptx) == [*["ld.global.v4.b32"] * 9, "st.global.v4.b32"]
 
 
 def test_the_oldest_card_compiles_them():

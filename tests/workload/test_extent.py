@@ -74,5 +74,4 @@ def test_an_operator_holds_extents():
     assert [x.name for x in conv(N, H, W).symbols] == ["h", "n", "w"]
     assert conv(N, H, W).at({"n": 2, "h": 301, "w": 320}) == conv(2, 301, 320)
     assert extent.typical(conv(N, H, W)) == conv(3, 512, 512)
-    assert Conv.from_json(json.loads(conv(N, H, W).key)) == conv(N, H, W)
     assert conv(N, H, W).key != conv(N, H, ranged("w", 256, 512, 32)).key

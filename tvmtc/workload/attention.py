@@ -133,7 +133,6 @@ class Attention(Op):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Attention":
-        data = extent.decoded(data)
         given = {name: data[name] for name in ("q", "k", "v", "bias", "y") if data[name]}
         places = {name: Strided(size, offset, tuple(strides)) for name, (size, offset, strides) in given.items()}
         return cls(**{**data, "stack": tuple(data["stack"]), **places})

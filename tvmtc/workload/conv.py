@@ -417,8 +417,7 @@ class Conv(Op):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Conv":
-        given = {**data, "tail": encoding.decode(data["tail"]) if "tail" in data else None}
-        return cls(**extent.decoded(given))
+        return cls(**{**data, "tail": encoding.decode(data["tail"]) if "tail" in data else None})
 
 
 def _compact(values: Shape) -> str:

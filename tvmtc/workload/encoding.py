@@ -10,7 +10,7 @@ from tvmtc.workload.expression import ARITHMETIC, COMPUTED_IN, FUNCTIONS, Expr, 
 from tvmtc.workload.index import Index
 
 _CLASSES: dict[str, type[Expr]] = {
-    **dict.fromkeys((*FUNCTIONS, "number", "size", "symbol", "cast", "load", "reduce", "inside", "index"), Scalar),
+    **dict.fromkeys((*FUNCTIONS, "number", "symbol", "cast", "load", "reduce", "inside", "index"), Scalar),
     **dict.fromkeys(("variable", "quotient", "clamp", "confine", "position"), Expr),
     "sum": Index,
 }
@@ -36,7 +36,6 @@ def decode(rows: Sequence[Sequence[Any]]) -> Any:
         raise ValueError(f"a formula has over {MOST_NODES} nodes")
     nodes: list[Expr] = []
     for op, dtype, operands, data in rows:
-        data = extent.decoded(data)
         if op == "number":
             data = [{"bool": bool, "int": int, "float": float}[re.sub(r"\d", "", dtype)](*data)]
         known = {"cast": COMPUTED_IN, "load": COMPUTED_IN, "reduce": FUNCTIONS}.get(op)

@@ -305,15 +305,9 @@ def decode(data: Any) -> Size:
 
 
 def encoded(data: Holder) -> Holder:
-    """JSON data, with {"extent": ...} for each Extent in it."""
+    """JSON data, with {"extent": ...} for each Extent in it. That makes a key, which no log holds."""
     marked: Any = lambda x: {"extent": encode(x)}  # noqa: E731
     return mapped(data, marked)
-
-
-def decoded(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return decode(data["extent"]) if "extent" in data else {name: decoded(x) for name, x in data.items()}
-    return list(map(decoded, data)) if isinstance(data, list) else data
 
 
 @dataclass

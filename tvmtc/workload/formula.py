@@ -123,9 +123,8 @@ class Formula(Op):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Formula":
-        sources = tuple((extent.plain(size), dtype) for size, dtype in extent.decoded(data["sources"]))
-        shape = tuple(map(extent.plain, extent.decoded(data["shape"])))
-        formula = cls(shape, data["dtype"], encoding.decode(data["formula"]), sources)
+        sources = tuple((int(size), dtype) for size, dtype in data["sources"])
+        formula = cls(tuple(map(int, data["shape"])), data["dtype"], encoding.decode(data["formula"]), sources)
         if not set(formula.types.values()) <= set(COMPUTED_IN):
             raise ValueError("a formula's tensor has an unknown type")
         return formula

@@ -45,7 +45,7 @@ class Routine(Op):
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Op:
         kind: Any = next(x for x in Routine.__subclasses__() if x.__name__.lower() == data["routine"])
-        given = {name: x for name, x in extent.decoded(data).items() if name != "routine"}
+        given = {name: x for name, x in data.items() if name != "routine"}
         if "cell" in given:
             given |= {"cell": tuple(map(encoding.decode, given["cell"])), "sources": tuple(given["sources"])}
         op: Op = kind(**given)

@@ -11,11 +11,13 @@ from typing import Any
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.lowering import operation
+from tvmtc.kernels.common.parameters import passed
 from tvmtc.kernels.formula import memory
 from tvmtc.kernels.formula.pieces import Piece
 from tvmtc.kernels.formula.plan import FormulaPlan
 from tvmtc.kernels.formula.sharing import Loop, Sharing
 from tvmtc.workload.expression import Expr, Scalar, neutral
+from tvmtc.workload.extent import Size, divisor, least, most, varies
 from tvmtc.workload.formula import extents, points
 from tvmtc.workload.index import Index, inside
 from tvmtc.workload.op import MAX_ELEMENTS
@@ -46,10 +48,14 @@ def _cell(value: Any, dtype: str) -> Any:
     return cell
 
 
+def _long(size: Size) -> Any:
+    return passed(size, "int64", "int64") if varies(size) else T.int64(size)
+
+
 class _Thread:
     def __init__(self, plan: FormulaPlan, sharing: Sharing, buffers: Sequence[Any], shared: Any) -> None:
         self.formula, self.plan, self.sharing, self.buffers, self.shared = plan.given, plan, sharing, buffers, shared
-        self.wide = max(math.prod(shape) for shape in plan.arguments.values()) > MAX_ELEMENTS
+        self.wide = max(most(math.prod(shape)) for shape in plan.arguments.values()) > MAX_ELEMENTS
         self.known: ChainMap[Any, Any] = ChainMap()  # each loop has a level
         self.read: dict[Any, set[int]] = defaultdict(set)  # the constant parts of offsets that differ only in those
 
@@ -77,7 +83,7 @@ class _Thread:
         for load in (node for node in nodes if node.op == "load"):
             offset = load.operands[0]
             assert isinstance(offset, Index)
-            self.read[load.data[0], offset - offset.constant].add(offset.constant)
+            self.read[load.data[0], offset - offset.shift].add(offset.shift)
         if not loop.turn.operands:
             yield
             return
@@ -149,42 +155,46 @@ class _Thread:
             case "sum", (constant, *factors):
                 return kit.i32(kit.dot(x, factors) + constant)
             case "quotient", (low, _, by):
-                return kit.div(x[0], by) if low >= 0 else T.floordiv(x[0], by)
+                if (lift := -least(low)) > 0 and varies(by):
+                    return kit.div(x[0] + lift * by, by) - lift
+                return T.floordiv(x[0], by) if lift > 0 else kit.div(x[0], by)
             case "clamp" | "confine" | "position", (low, high, *_):
                 return kit.i32(T.min(T.max(x[0], low), high))
             case "inside", (size,):
                 return kit.below(x[0], size)
             case "index", _:
                 return x[0]
+            case "size", (size,):
+                return passed(size, node.dtype, node.dtype)
         return operation(node, *x)
 
     def _is_wide(self, node: Expr) -> bool:
         """Whether it is a position that may not fit 32 bits. Only a formula with so large a tensor has any."""
         if not self.wide or isinstance(node, Scalar) or node.op == "variable":
             return False
-        return isinstance(node, Index) or max(map(abs, node.data[:2])) > MAX_ELEMENTS
+        return isinstance(node, Index) or max(-least(node.data[0]), most(node.data[1])) > MAX_ELEMENTS
 
     def _in_64_bits(self, node: Expr, x: Sequence[Any]) -> Any:
         match node.op, node.data:
             case "sum", (constant, *factors):
-                result = sum((term * T.int64(by) for term, by in zip(x, factors, strict=True)), T.int64(constant))
+                result = sum((term * _long(by) for term, by in zip(x, factors, strict=True)), _long(constant))
             case "quotient", (_, _, by):
-                result = T.floordiv(x[0], T.int64(by))
+                result = T.floordiv(x[0], _long(by))
             case "inside", (size,):
-                return T.And(x[0] >= T.int64(0), x[0] < T.int64(size))
+                return T.And(x[0] >= T.int64(0), x[0] < _long(size))
             case "index", _:
                 result = x[0]
             case _, (low, high, *_):
-                result = T.min(T.max(x[0], T.int64(low)), T.int64(high))
+                result = T.min(T.max(x[0], _long(low)), _long(high))
         return result if self._is_wide(node) else kit.i32(result)
 
     def _load(self, source: int, offset: Any) -> Any:
         """Through the longest aligned vector of which at least half is used."""
-        (size, dtype), base, at = self.formula.sources[source], offset - offset.constant, offset.constant
+        (size, dtype), base, at = self.formula.sources[source], offset - offset.shift, offset.shift
         for length in memory.run_lengths(dtype):
             first = at - at % length
             used = len(self.read[source, base].intersection(range(first, first + length)))
-            if math.gcd(size, *base.terms.values()) % length == 0 and (used >= max(2, length // 2) or length == 1):
+            if divisor(size, *base.data) % length == 0 and (used >= max(2, length // 2) or length == 1):
                 break
         if (key := (source, base, first, length)) not in self.known:
             self.known[key] = memory.load(T.address_of(self.buffers[source][self.value(base) + first]), dtype, length)
@@ -192,11 +202,14 @@ class _Thread:
 
     def _store(self, elements: Sequence[Piece], values: Sequence[Any], conditions: Sequence[Any]) -> None:
         """In the longest aligned vectors."""
-        dtype, base = self.formula.dtype, elements[0].offset - elements[0].offset.constant
-        left, start = {x.offset.constant: value for x, value in zip(elements, values, strict=True)}, self.value(base)
+        dtype, places = self.formula.dtype, defaultdict[Index, dict[int, Any]](dict)
+        for x, value in zip(elements, values, strict=True):
+            places[x.offset - x.offset.shift][x.offset.shift] = value
+        starts = list(map(self.value, places))
         with kit.when(*conditions):
-            while left:
-                first = min(left)
-                lengths = (n for n in memory.run_lengths(dtype) if math.gcd(first, *base.terms.values()) % n == 0)
-                run = next(run for n in lengths if left.keys() >= set(run := range(first, first + n)))
-                memory.store(T.address_of(self.buffers[-1][start + first]), dtype, list(map(left.pop, run)))
+            for (base, left), start in zip(places.items(), starts, strict=True):
+                while left:
+                    first = min(left)
+                    lengths = (n for n in memory.run_lengths(dtype) if divisor(first, *base.data) % n == 0)
+                    run = next(run for n in lengths if left.keys() >= set(run := range(first, first + n)))
+                    memory.store(T.address_of(self.buffers[-1][start + first]), dtype, list(map(left.pop, run)))

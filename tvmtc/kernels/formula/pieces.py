@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tvmtc.workload.approximation import approximated
 from tvmtc.workload.expression import Expr
-from tvmtc.workload.formula import Formula, points
+from tvmtc.workload.extent import always, divides, most
+from tvmtc.workload.formula import Formula, about, points
 from tvmtc.workload.index import Index, axes, flatten, substitute, variable
 
 _MOST_PIECES = 8
@@ -22,7 +23,7 @@ class Piece:
     @property
     def variables(self) -> list[Expr]:
         """From the slowest in the result to the fastest."""
-        return sorted(self.offset.terms, key=self.offset.terms.__getitem__, reverse=True)
+        return sorted(terms := self.offset.terms, key=lambda atom: most(terms[atom]), reverse=True)
 
     @property
     def reductions(self) -> list[Expr]:
@@ -36,7 +37,7 @@ def offsets(*roots: Expr) -> list[Index]:
     """Of the distinct loads, with those of the most elements first."""
     loads = dict.fromkeys(node for root in roots for node in root.walk() if node.op == "load")
     found = [offset for node in loads if isinstance(offset := node.operands[0], Index)]
-    return sorted(found, key=lambda offset: -points(offset.variables))
+    return sorted(found, key=lambda offset: -about(offset.variables))
 
 
 def pieces_of(formula: Formula, pitch: int, first: int) -> list[Piece]:
@@ -57,15 +58,19 @@ def _branches(piece: Piece) -> Iterator[Piece]:
     for node in piece.body.walk():
         if node.op == "where" and node.operands[0].op == "inside" and all(map(offsets, node.operands[1:])):
             (place,), (size,) = node.operands[0].operands, node.operands[0].data
-            if place.data[1:] == (1,) and (atom := place.operands[0]) in piece.offset.terms:
-                yield from _cut(piece, atom, (-place.data[0], size - place.data[0]))
+            plain = place.data[1:] == (1,) and (atom := place.operands[0]) in piece.offset.terms
+            if cuts := [at for at in (-place.data[0], size - place.data[0]) if plain and _divides_axis(at, atom)]:
+                yield from _cut(piece, atom, cuts)
                 return
     yield piece
 
 
+def _divides_axis(at: int, atom: Expr) -> bool:
+    return always(lambda: 0 < at < points([atom]))
+
+
 def _cut(piece: Piece, atom: Expr, cuts: Sequence[int]) -> Iterator[Piece]:
-    size = points([atom])
-    for start, end in itertools.pairwise(sorted({0, size, *(at for at in cuts if 0 < at < size)})):
+    for start, end in itertools.pairwise([0, *cuts, points([atom])]):
         yield from _branches(piece.at({atom: variable(atom.data[-1], end - start) + start}))
 
 
@@ -73,7 +78,7 @@ def _refined(piece: Piece) -> Piece:
     """Where an axis holds several rows, split it, or each of a row's elements would reduce that row again."""
     for node in (x for reduction in piece.reductions for x in reduction.walk() if x.op == "quotient"):
         (place,), by = node.operands, node.data[-1]
-        if place.data == (0, 1) and (atom := place.operands[0]) in piece.offset.terms and points([atom]) % by == 0:
+        if place.data == (0, 1) and (atom := place.operands[0]) in piece.offset.terms and divides(by, points([atom])):
             name = atom.data[-1]
             return _refined(
                 piece.at({atom: variable(f"{name}a", points([atom]) // by) * by + variable(f"{name}b", by)})

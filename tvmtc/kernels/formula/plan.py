@@ -9,6 +9,7 @@ from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.formula.pieces import offsets, pieces_of
 from tvmtc.kernels.formula.sharing import HELD, Sharing, reads_along, vector_of
 from tvmtc.kernels.template import Knobs, Placement, Plan
+from tvmtc.workload.extent import most, typical
 from tvmtc.workload.formula import Formula, points
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.index import Shape
@@ -57,6 +58,7 @@ class FormulaPlan(Plan[Formula]):
     @classmethod
     def settings(cls, formula: Formula, gpu: Gpu) -> Iterator[Knobs]:
         """First the longest runs and the smallest team that fill the card, and then the settings nearest to that."""
+        formula = typical(formula)
         whole = cls(formula, gpu, {"lanes": 1, "team": 1, "across": 1}).sharings
         longest = max(whole[0].piece.reductions, key=lambda node: points(node.operands[:1]), default=None)
         length = points(longest.operands[:1]) if longest else 1
@@ -72,7 +74,9 @@ class FormulaPlan(Plan[Formula]):
             return f"lanes, team and across are powers of two, up to {_LANES[-1]}, {_TEAMS[-1]} and {_ACROSS[-1]}"
         if self.threads > _LARGEST_BLOCK:
             return f"a block has at most {_LARGEST_BLOCK} threads"
-        large = self.given.size * self.team > MAX_ELEMENTS and sum(self.blocks) * self.threads > MAX_ELEMENTS
+        large = (
+            most(self.given.size) * self.team > MAX_ELEMENTS and most(sum(self.blocks)) * self.threads > MAX_ELEMENTS
+        )
         return "its threads pass a 32-bit index" if large else None
 
 

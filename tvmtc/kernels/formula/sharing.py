@@ -9,6 +9,7 @@ import numpy as np
 
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.formula.pieces import Piece, offsets
+from tvmtc.workload import extent
 from tvmtc.workload.expression import Expr, Scalar, apply, neutral, where
 from tvmtc.workload.formula import Formula, extents, points
 from tvmtc.workload.index import Index, confine, inside, limit_of, substitute, unravel, variable
@@ -37,7 +38,7 @@ class Sharing:
         self.piece, self.formula, self.team, self.member = piece, formula, team, variable("member", team)
         self.runs = self._runs(lanes)
         coarse = {atom: variable(f"t{atom.data[-1]}", points([atom]) // run) for atom, run in self.runs.items()}
-        if (read := self.transposed) and (together := math.gcd(4, points([read]) // self.runs[read])) > 1:
+        if (read := self.transposed) and (together := extent.divisor(4, points([read]) // self.runs[read])) > 1:
             # Neighbouring threads first fill the sectors that they read, and then those that they write.
             near = variable("near", together)
             coarse[read] = variable("far", points([read]) // self.runs[read] // together) * together + near
@@ -53,7 +54,7 @@ class Sharing:
         """The variable along which it reads, if it writes along another."""
         variables, (widest, *_) = self.piece.variables, offsets(self.piece.body) or [self.piece.offset]
         read = next((atom for atom in variables[:-1] if widest.terms.get(atom) == 1), None)
-        return None if self.piece.reductions or not read or points(variables[-1:]) <= 4 else read
+        return None if self.piece.reductions or not read or _is_short(variables[-1:], 4) else read
 
     def _runs(self, lanes: int) -> dict[Expr, int]:
         """A run spans a short last axis, such as three colours, and goes on in the next.
@@ -62,21 +63,21 @@ class Sharing:
         where they are neighbours in memory.
         """
         runs, left = dict.fromkeys(self.piece.variables, 1), self.piece.variables
-        while lanes > 1 and left and math.prod(runs.values()) * points(left[-1:]) <= 4:
+        while lanes > 1 and left and _is_short(left[-1:], 4 // math.prod(runs.values())):
             runs[left[-1]] = points(left[-1:])
             left.pop()
         nodes = math.prod(runs.values()) * sum(1 for _ in self.piece.body.walk())
         while lanes > 1 and (lanes * nodes > _MOST_NODES or lanes * math.prod(runs.values()) > HELD):
             lanes //= 2
         if read := self.transposed:
-            runs[read] = math.gcd(
+            runs[read] = extent.divisor(
                 points([read]), lanes, 16 // min(np.dtype(x).itemsize for _, x in self.formula.sources)
             )
             lanes, left = lanes // runs[read], left[-1:]
         reduced = [offset.terms for offset in offsets(*self.piece.reductions)]
         for atom, most in zip(left[::-1], (8, lanes // 8), strict=False):
             if all(atom not in x.variables for x in self.piece.reductions) or any(x.get(atom) == 1 for x in reduced):
-                runs[atom] = math.gcd(points([atom]), lanes, max(1, most))
+                runs[atom] = extent.divisor(points([atom]), lanes, max(1, most))
         return runs
 
     @functools.cached_property
@@ -107,7 +108,7 @@ class Sharing:
             counter = ready[0].operands[0]
             nodes = [node for node in ready if node.operands[0] == counter]
             vector, loads = vector_of(nodes[0]), offsets(*(node.operands[1] for node in nodes))
-            window = self.team == 1 and points([counter]) <= _WINDOW  # unrolled, its taps need no divisions
+            window = self.team == 1 and _is_short([counter], _WINDOW)  # unrolled, its taps need no divisions
             width = 0 if window else vector * sum(counter in x.variables for x in loads)
             loop = self._loop(points([counter]) // vector, width)
             places = [place * vector + lane for place in loop.places for lane in range(vector)]
@@ -121,10 +122,15 @@ class Sharing:
     def _loop(self, count: int, width: int) -> Loop:
         """`width` is the number of values at each point, or 0 to unroll it all."""
         each, most = cdiv(count, self.team), max(1, HELD // max(4, width)) if width else _WINDOW
-        if (unrolled := each) > most:
-            unrolled = min(range(most, most // 2, -1), key=lambda size: cdiv(each, size) * size)
+        if (unrolled := extent.most(each)) > most:
+            unrolled = min(range(most, most // 2, -1), key=lambda size: cdiv(extent.typical(each), size) * size)
         turn = variable("turn", cdiv(each, unrolled))
         return Loop(turn, [(turn * unrolled + at) * self.team + self.member for at in range(unrolled)], count)
+
+
+def _is_short(variables: list[Expr], limit: int) -> bool:
+    """Whether they take a fixed number of values, and at most so many."""
+    return not extent.varies(count := points(variables)) and count <= limit
 
 
 def reads_along(reduction: Expr) -> bool:
@@ -135,7 +141,7 @@ def reads_along(reduction: Expr) -> bool:
 
 def vector_of(reduction: Expr) -> int:
     """The terms that a thread loads together."""
-    return math.gcd(8, points(reduction.operands[:1])) if reads_along(reduction) else 1
+    return extent.divisor(8, points(reduction.operands[:1])) if reads_along(reduction) else 1
 
 
 def _part(reduction: Expr, places: list[Index]) -> Scalar:

@@ -9,12 +9,14 @@ from typing import Any
 from tvmtc.compat.core import T, sort_ir, tvm
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.lowering import operation
+from tvmtc.kernels.common.parameters import passed
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.formula import kernel as formulas
 from tvmtc.kernels.formula.plan import FormulaPlan
 from tvmtc.kernels.routine import suppression
 from tvmtc.kernels.routine.plan import RoutinePlan
 from tvmtc.workload.expression import Expr
+from tvmtc.workload.extent import most, varies
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.routines import Recurrence, Routine, Scatter, Seed, Sort, Suppression
 
@@ -40,12 +42,15 @@ def _emit(op: Routine, buffers: dict[str, Any], gpu: Gpu) -> None:
 def _flat(buffer: Any, size: int = 0, start: Any = 0) -> Any:
     """So many of its elements, or all."""
     data = kit.let("part", kit.pointer(buffer)(start)) if size else buffer.data
-    return T.decl_buffer((size or math.prod(map(int, buffer.shape)),), buffer.dtype, data=data)
+    return T.decl_buffer((most(size) or math.prod(map(int, buffer.shape)),), buffer.dtype, data=data)
 
 
 @_emit.register
 def _sort(op: Sort, buffers: dict[str, Any], gpu: Gpu) -> None:
     """TOPI's merge sort, with its working memory among our arguments, since a CUDA graph allows no allocation."""
+    if op.symbols:
+        shape = [passed(size) if varies(size) else size for size in op.tensors["x"]]
+        buffers = {name: T.decl_buffer(shape, x.dtype, data=x.data) for name, x in buffers.items()}
     x, keys, other_keys, y, other = (buffers[name] for name in ("x", "keys", "other_keys", "y", "other_positions"))
     with tvm.target.Target({"kind": "cuda", "arch": gpu.arch, "max_num_threads": _THREADS}):
         T.add_to_parent(sort_ir(x, keys, other_keys, -1, not op.descending, y, other))
