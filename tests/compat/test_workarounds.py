@@ -49,12 +49,12 @@ def test_only_the_needed_intrinsics_are_defined():
 
 
 IMPORTING = """
-import os, sys, tvm_ffi
+import sys, tvm_ffi
 errors = []
 tvm_ffi.core._WITH_APPEND_BACKTRACE = lambda error, _: errors.append(error) or error
 import {}, tvm
 print([tvm.ir.Op.get(name).get_attr("TScriptPrinterName") for name in sorted(tvm.ir.Op.list_op_names())])
-print(sorted(name for name in sys.modules if name.startswith("tvm.backend")), os.getenv("TVM_DEVICE_BACKEND_AUTOLOAD"))
+print(sorted(name for name in sys.modules if name.startswith("tvm.backend")))
 print(len(errors))
 """
 

@@ -1,11 +1,11 @@
 """Importing TVM in half the time. Every worker pays for it."""
 
 import importlib
-import os
 import sys
+import types
 from typing import Any
 
-_AUTOLOAD = "TVM_DEVICE_BACKEND_AUTOLOAD"
+_LOADER = "tvm.backend._autoload_backends"
 _NAMED = "tirx.s_tir.ldg32"
 
 
@@ -16,13 +16,13 @@ def import_tvm() -> None:
     # It imports PyTorch wherever that is installed, which takes seconds. Its own users have it loaded.
     # It also tries its distributed runtime before the library is there.
     hidden = [x for x in ("torch", "tvm.runtime.disco") if sys.modules.setdefault(x, None) is None]  # type: ignore[arg-type]
-    asked, os.environ[_AUTOLOAD] = os.environ.get(_AUTOLOAD), "0"
+    # Its variable for putting off the back ends would reach any worker that another thread starts meanwhile.
+    sys.modules[_LOADER] = types.SimpleNamespace(_autoload_backends=lambda: None)  # type: ignore[assignment]
     try:
         try:
             importlib.import_module("tvm")
         finally:
-            del os.environ[_AUTOLOAD]
-            os.environ.update({} if asked is None else {_AUTOLOAD: asked})
+            del sys.modules[_LOADER]
         _load_backends()
     finally:
         for name in hidden:
@@ -31,7 +31,6 @@ def import_tvm() -> None:
 
 def _load_backends() -> None:
     """Each names its operators for the printer, and learns from errors which are missing or have a name."""
-    from tvm.backend import _autoload_backends as loader
     from tvm.ir import Op
     from tvm.tirx.script.builder import ir as builder
 
@@ -46,7 +45,6 @@ def _load_backends() -> None:
 
     builder._register_script_namespace_printer_names = name_those_that_exist
     try:
-        loader._AUTO_LOAD_DONE = False
-        loader._autoload_backends()
+        importlib.import_module(_LOADER)._autoload_backends()
     finally:
         builder._register_script_namespace_printer_names = name_all
