@@ -23,6 +23,7 @@ METHODS = {
         "Model.__call__",
         "Model.bind",
         "Model.context",
+        "Model.output_shapes",
         "Bound.__call__",
         "Bound.launch",
         "Bound.bench",

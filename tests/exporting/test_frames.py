@@ -1,6 +1,7 @@
 """Inputs as they arrive, and new weights for a library that has numbers built in."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tvmtc.exporting import manifest, reference
 from tvmtc.exporting.building import frames
 from tvmtc.graph import reference as in_numpy
 from tvmtc.graph.load import load
+from tvmtc.graph.plan import plan
 from tvmtc.precision.images import Preprocessing
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -64,6 +66,7 @@ def test_each_format_means_the_same_picture(tmp_path, text, frame):
     declared = frames.declared([text], model, Preprocessing.of(None, MEAN, STD))
     graph, x = frames.taking(model.graph, declared), normalized(PIXELS / 255)
     assert [(each.shape, each.dtype) for each in graph.inputs] == [(frame.shape, frame.dtype)]
+    assert len(plan(replace(model, graph=graph)).steps) == len(plan(model).steps)
     np.testing.assert_allclose(frames.for_the_model({"image": frame}, declared)["image"], x, atol=2e-3)
     np.testing.assert_allclose(
         in_numpy.run(graph, {"image": frame}), in_numpy.run(model.graph, {"image": x}), atol=0.01

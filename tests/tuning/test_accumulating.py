@@ -1,6 +1,7 @@
 """--accumulate fp16."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,11 +12,14 @@ from tests.runs import trial
 from tvmtc.api.libraries import export
 from tvmtc.errors import UserError
 from tvmtc.exporting import manifest
+from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.source import Source
 from tvmtc.graph.load import load
 from tvmtc.kernels.candidate import TVMTC
 from tvmtc.kernels.definition import definition
 from tvmtc.precision.data import open_data
 from tvmtc.precision.images import Preprocessing
+from tvmtc.precision.widening import HEADROOM
 from tvmtc.record.log import History
 from tvmtc.record.trial import Trial
 from tvmtc.rewrite.cast import cast
@@ -51,6 +55,24 @@ def test_a_layer_keeps_fp32_where_its_sums_could_overflow_or_their_error_is_larg
 
     cancelled = examined(tmp_path, np.full(w.shape, 1 / 64), -900.0, rng.normal(100, 1, (2, 64, 6, 6)))
     assert not cancelled.allowed and "error is over 0.005" in cancelled.notes[0]
+
+
+def test_an_export_counts_them_in_the_whole_models_error(tmp_path):
+    model = load(write_onnx(tmp_path / "m.onnx", [node("Conv", "x,w", "y")], {"x": (1, 64, 6, 6)}, w=(8, 64, 3, 3)))
+
+    def found(tolerance):
+        source = Source(model, None, (), Accuracy(tolerance=tolerance, accumulate="fp16"))
+        assert [dtype for dtype, _ in source.types(lambda layer: "", RTX).values()] == ["float16"]
+        return source.half_sums, source.verdicts[RTX.name]
+
+    sums, verdict = found(None)
+    plain, summed = (
+        float(re.search(r"error [a-z0-9 ]*? (0\.\d+)", x)[1])
+        for x in (verdict.note, verdict.sums.partition("model's")[2])
+    )
+    assert sums.allowed and plain < summed
+    sums, verdict = found((plain + summed) / 2 / HEADROOM)
+    assert not (sums.allowed or verdict.sums) and "would pass its tolerance" in sums.notes[0]
 
 
 def test_only_fp32_and_fp16_are_taken():

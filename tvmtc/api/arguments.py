@@ -104,7 +104,9 @@ def batch_text(batch: Batches) -> int | str | None:
 
 
 def _size_text(size: object) -> str:
-    return f"{size.start}..{size.stop - 1}" if isinstance(size, range) and size.step == 1 else str(size)
+    if not (isinstance(size, range) and size):
+        return str(size)
+    return f"{size.start}..{size[-1]}" + f":{size.step}" * (size.step != 1)
 
 
 def knob_values(given: str | Mapping[str, int] | None) -> dict[str, int]:

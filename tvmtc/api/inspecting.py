@@ -75,6 +75,10 @@ def _under(strategy: str, layer: LayerReport) -> LayerReport:
     return replace(layer, kernel=other.kernel, reason=other.reason, evidence=None)
 
 
+def _serves(variant: manifest.Variant) -> str:
+    return f"up to {variant.band.elements} elements" if variant.band else f"batch {variant.copies}"
+
+
 def _of_library(path: Path) -> Kernels:
     """A row for each launch, at each batch and on each card. Each kernel has a cubin of its own."""
     described, data = manifest.read(path), path.read_bytes()
@@ -92,7 +96,7 @@ def _of_library(path: Path) -> Kernels:
     layers = [
         blank(name=x.name + label, kind=x.kind, shape=x.shape, kernel=x.function)
         for at, of in enumerate(described.variants)
-        for label in [f" (batch {of.copies}, {of.card})" if at else ""]
+        for label in [f" ({_serves(of)}, {of.card})" if at else ""]
         for x in of.launches
     ]
     cards = {x.function: of.card for of in described.variants for x in of.launches}

@@ -55,8 +55,8 @@ def export(
 ) -> Manifest:
     """Compile a whole model with a run's kernels, or a model with predicted ones. Unapplied records warn.
 
-    With a range of batches, or several targets, the one library serves them all. A library as `source`, with a
-    `model`, gets that model's weights, and nothing is compiled.
+    With a range of batches or shapes, or several targets, the one library serves them all. A library as `source`,
+    with a `model`, gets that model's weights, and nothing is compiled.
     """
     require_numbers({"jobs": jobs})
     if isinstance(input_formats, Mapping):

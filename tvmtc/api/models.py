@@ -8,15 +8,30 @@ from typing_extensions import Unpack
 
 from tvmtc.api.arguments import Code, File, Selection, as_typed, is_file_name, is_from_pytorch
 from tvmtc.errors import UserError
+from tvmtc.graph.bands import bands_of
 from tvmtc.graph.cut import Cut
-from tvmtc.graph.load import load, load_model, selected, traced
+from tvmtc.graph.load import load, load_model, selected, sized, traced
+from tvmtc.graph.model import Model
 from tvmtc.graph.readers.recipe import network_of
+from tvmtc.workload import extent
 from tvmtc.workload.layer import Network
-from tvmtc.workload.op import Op
+from tvmtc.workload.op import Op, by
 
 
 def tasks(source: File | Op | Code = None, **selection: Unpack[Selection]) -> Network:
-    """The distinct layers of a model, a recipe, one Conv or TVM's code. `conv` is the text of --conv instead."""
+    """The distinct layers of a model, a recipe, one Conv or TVM's code. `conv` is the text of --conv instead.
+
+    Those of a range of shapes are at a typical one.
+    """
+    network = layers_of(source, selection)
+    if not (isinstance(network, Model) and network.symbols):
+        return network
+    values = bands_of(network.input_shapes)[0].typical
+    note = f"These are the layers at {' and '.join(map(by, extent.at(network.input_shapes, values)))}."
+    return replace(sized(network, values), notes=(*network.notes, note))
+
+
+def layers_of(source: File | Op | Code, selection: Selection) -> Network:
     typed = as_typed(selection)
     if is_from_pytorch(source, examples := selection.get("example_inputs")) and not typed.get("conv"):
         origin = traced(source, examples, typed.get("batch"), typed["input_shapes"])

@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tvmtc.api.arguments import Code, File, is_from_pytorch, require_numbers, texts
+from tvmtc.api.arguments import Code, File, is_from_pytorch, require_numbers, shape_texts, texts
+from tvmtc.api.arguments import Shapes as Sizes
 from tvmtc.errors import UserError
 from tvmtc.exporting import feeds, manifest
 from tvmtc.exporting import reference as references
 from tvmtc.exporting.building import frames
-from tvmtc.exporting.running import buckets, overflow
+from tvmtc.exporting.running import overflow
 from tvmtc.exporting.running.runtime import Model
+from tvmtc.exporting.shapes import Fit, Shapes, spelt
 from tvmtc.graph.load import traced
+from tvmtc.graph.readers.input_shapes import parse_all
 from tvmtc.precision.agreement import Agreement
 from tvmtc.precision.images import Numbers, Preprocessing
+from tvmtc.workload import extent
 from tvmtc.workload.arrays import Arrays
 
 
@@ -35,7 +39,7 @@ def check(
 ) -> list[Agreement]:
     """Compare each output with the original file's or nn.Module's, in its own runtime, by default on seeded noise."""
     require_numbers({"tolerance": tolerance})
-    arrays = feeds.noise(model.manifest.inputs) if inputs is None else inputs
+    arrays = feeds.noise(model.shapes.usual.inputs) if inputs is None else inputs
     return _check(model, model(arrays), arrays, reference, tolerance)
 
 
@@ -43,6 +47,7 @@ def run(
     library: File,
     inputs: str | Sequence[str] = (),
     *,
+    input_shapes: Sizes | None = None,
     image_size: Numbers = None,
     mean: Numbers = None,
     std: Numbers = None,
@@ -62,7 +67,9 @@ def run(
     described, kept = manifest.read(Path(library)), [Path(x) for x in (library, check) if x]
     how = Preprocessing.of(image_size, mean, std)
     frames.require_raw_pixels(described.frames, how)
-    feed = feeds.batches(texts(inputs) if inputs else (), described.inputs, how, any_batch=bool(described.batches))
+    shapes, asked = Shapes(described), shape_texts(input_shapes)
+    specs = (_asked_for(shapes, asked) if asked else shapes.usual).inputs
+    feed = feeds.batches(texts(inputs) if inputs else (), specs, how, any_shape=bool(shapes.symbols and not asked))
     if output:
         kept += [feeds.named_file(text, described.inputs)[1] for text in texts(inputs)]
         feeds.require_output_name(Path(output), len(described.results), kept)
@@ -97,11 +104,22 @@ def run(
     return outcome | {"failure": failure and vars(failure)}
 
 
+def _asked_for(shapes: Shapes, asked: Sequence[str]) -> Fit:
+    """An input that is not named follows the others, where they share a size."""
+    given = parse_all(asked, {x.name: tuple(map(spelt, zip(x.shape))) for x in shapes.inputs})
+    if extent.symbols(given):
+        raise UserError("--input-shape has a range, and a run has one shape", "give a number for each size")
+    pairs = (pair for x in shapes.inputs for pair in zip(x.shape, given.get(x.name, ()), strict=False))
+    stated = {size: value for size, value in pairs if extent.varies(size)}
+    others = zip(shapes.inputs, shapes.usual.inputs, strict=True)
+    return shapes.of([given.get(x.name) or list(map(stated.get, x.shape, usual.shape)) for x, usual in others])
+
+
 def _check(
     model: Model, got: Arrays, inputs: Arrays, reference: File | Code, tolerance: float | None
 ) -> list[Agreement]:
     described, ordered = model.manifest, {spec.name: inputs[spec.name] for spec in model.manifest.inputs}
-    copies = buckets.samples_in(described, [x.shape for x in ordered.values()])
+    copies = model.shapes.of([x.shape for x in ordered.values()]).copies
     inputs = frames.for_the_model(ordered, described.frames)
     if is_from_pytorch(reference):
         from tvmtc.graph.readers.fx.modules import as_examples

@@ -18,7 +18,7 @@ from tvmtc.api.arguments import (
     texts,
     warn,
 )
-from tvmtc.api.models import tasks
+from tvmtc.api.models import layers_of
 from tvmtc.exporting.building.source import obstacle
 from tvmtc.kernels.candidate import ANSOR, METASCHEDULE, STRATEGIES, USER
 from tvmtc.record.report import Report
@@ -38,8 +38,8 @@ def tune(
 ) -> Report:
     """Tune on the target card if it is here, and predict otherwise. `progress` is called from any thread."""
     rest: dict[str, Any] = dict(options)
-    selection = {name: rest.pop(name) for name in Selection.__annotations__ if name in rest}
-    network = tasks(source, **selection)
+    selection: Any = {name: rest.pop(name) for name in Selection.__annotations__ if name in rest}
+    network = layers_of(source, selection)
     require_numbers({**rest, "tolerance": None})  # which may be infinite
     rest |= {name: rest.get(name) and Path(rest[name]) for name in ("out", "calibrate")}
     rest["dtype"] = full_dtype(rest.get("dtype"))

@@ -99,7 +99,7 @@ shape_and_cut_options: Any = _stack(
         "input_shapes",
         multiple=True,
         metavar="[NAME=]1x3x224x224",
-        help="The shape of an input. Repeat it for several.",
+        help="The shape of an input. Repeat it for several. Any size may be a range: 256..1024.",
     ),
     click.option("--inputs", multiple=True, metavar="TENSORS", help="Start the model at these tensors."),
     click.option("--outputs", multiple=True, metavar="TENSORS", help="End the model at these tensors."),

@@ -89,19 +89,21 @@ def export(source: Path, out: Path, bundle: Path | None, triton: Path | None, as
 
 
 def _show(manifest: "Manifest", path: Path) -> None:
+    from tvmtc.exporting.shapes import Shapes, spelt
     from tvmtc.report.terminal import Terminal
     from tvmtc.text import counted
-    from tvmtc.workload.conv import by
     from tvmtc.workload.hosts import NATIVE
 
     out, size = Terminal(), path.stat().st_size / 1e6
     cards = ", and ".join(dict.fromkeys(f"the {x.card} ({x.arch})" for x in manifest.variants))
     elsewhere = f", on {manifest.host}" * (manifest.host != NATIVE)
     out.say(f"Wrote {path} ({size:.1f} MB): {manifest.model} for {cards}{elsewhere}.")
-    for role, specs in (("input", manifest.inputs), ("output", manifest.results)):
+    shapes = Shapes(manifest)
+    for role, specs in (("input", shapes.inputs), ("output", shapes.outputs[: len(manifest.results)])):
         for spec in specs:
-            varies = spec.name in manifest.shapes or (manifest.batches and (role == "output" or len(spec.shape) > 1))
-            out.say(f"  {role} {spec.name}: {'up to ' * bool(varies)}{by(spec.shape)} {spec.dtype}")
+            out.say(
+                f"  {role} {spec.name}: {'up to ' * (spec.name in manifest.shapes)}{spelt(spec.shape)} {spec.dtype}"
+            )
     launches = [launch for variant in manifest.variants for launch in variant.launches]
     sources = Counter(launch.source for launch in launches)
     parts = ", ".join(f"{count} {source}" for source, count in sources.most_common())

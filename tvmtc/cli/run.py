@@ -19,6 +19,13 @@ from tvmtc.errors import UserError
     metavar="[NAME=]FILE",
     help="A .npy or .npz file, an image or a folder of images.  [default: noise]",
 )
+@click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="[NAME=]1x3x224x224",
+    help="The shape of noise or images, within the library's range.",
+)
 @arguments.image_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Save the outputs, as .npz or .npy.")
 @click.option("--check", type=click.Path(path_type=Path), help="Compare with this model file in its own runtime.")

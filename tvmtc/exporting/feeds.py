@@ -51,11 +51,11 @@ def noise(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:
     return arrays
 
 
-def batches(texts: Sequence[str], specs: Sequence[TensorSpec], how: Preprocessing, *, any_batch: bool = False) -> Feed:
+def batches(texts: Sequence[str], specs: Sequence[TensorSpec], how: Preprocessing, *, any_shape: bool = False) -> Feed:
     """Images take as many runs as they need. Without any text, it is noise."""
     if not (pictured := [text for text in texts if images.are_images(named_file(text, specs)[1])]):
         how.require_unused()
-        return Feed([read(texts, specs, any_batch=any_batch) if texts else noise(specs)])
+        return Feed([read(texts, specs, any_shape=any_shape) if texts else noise(specs)])
     if len(pictured) > 1:
         raise UserError("--input gives images more than once", "give one folder, and NumPy files for other inputs")
     name, path = named_file(pictured[0], specs)
@@ -67,10 +67,10 @@ def batches(texts: Sequence[str], specs: Sequence[TensorSpec], how: Preprocessin
     return Feed(runs, files, tensors.batch)
 
 
-def read(texts: Sequence[str], specs: Sequence[TensorSpec], *, any_batch: bool = False) -> dict[str, np.ndarray]:
+def read(texts: Sequence[str], specs: Sequence[TensorSpec], *, any_shape: bool = False) -> dict[str, np.ndarray]:
     """Each text is NAME=FILE, a .npz file that names its arrays, or a file for the first input that has none.
 
-    With `any_batch`, it is left to the model to check the shapes.
+    With `any_shape`, it is left to the model to check the shapes.
     """
     known, arrays, unnamed = {spec.name: spec for spec in specs}, {}, list[np.ndarray]()
     listed = ", ".join(f"{printable(spec.name)} ({by(spec.shape)} {spec.dtype})" for spec in specs)
@@ -87,7 +87,7 @@ def read(texts: Sequence[str], specs: Sequence[TensorSpec], *, any_batch: bool =
     if len(unnamed) != len(open_names := [name for name in known if name not in arrays]):
         raise UserError(f"the model has {len(known)} input(s), and got {len(arrays) + len(unnamed)}", f"give {listed}")
     arrays |= zip(open_names, unnamed, strict=True)
-    if any_batch:
+    if any_shape:
         specs = [replace(x, shape=[*[1] * (arrays[x.name].ndim < len(x.shape)), *arrays[x.name].shape]) for x in specs]
     return {spec.name: _fitted(arrays[spec.name], spec) for spec in specs}
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tvmtc.errors import UserError
 
-FORMAT = 2  # a library that needs nothing of it says 1, so that older releases load it
+FORMAT = 3  # a library says the oldest that has all it needs, so that older releases load it
 TUNED, LOGGED, PREDICTED = "tuned", "logged", "predicted"
 _MARK = b'{"tvmtc_library": '
 _EXPORT = "give a file that `tvmtc export` wrote"
@@ -36,8 +36,18 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Band:
+    """The shapes of a range that a variant serves. Its Relax function runs the largest shape of the whole range."""
+
+    elements: int  # the most that it serves, of all inputs together
+    typical: dict[str, int]  # the symbols' values for which its kernels were chosen
+    symbols: list[list[str]]  # for each launch: those whose values follow its tensors
+    written: list[Any]  # for each launch: the elements of its last tensor, as a size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Variant:
-    """The model for one card, at one batch. All of a library's variants share its constants."""
+    """The model for one card, at one batch or for one band of shapes. A library's variants share its constants."""
 
     function: str = "launch"  # the Relax function that queues its kernels, without a CUDA graph
     target: str
@@ -47,6 +57,7 @@ class Variant:
     outputs: list[TensorSpec]
     copies: int  # --batch, where the file has a batch of 1; in a library with `batches`, always its samples
     launches: list[Launch]
+    band: Band | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +68,15 @@ class Batches:
     most: int
     input_rows: list[int]  # of each input's first axis, for one sample; 0 if all samples share the input
     output_rows: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranges:
+    """A library's kernels take their sizes at run time. Each size here is as `extent.encode` writes it."""
+
+    inputs: list[list[Any]]  # the shape of each
+    outputs: list[list[Any]]
+    copies: Any  # the samples that run side by side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,12 +107,13 @@ class Manifest(Variant):
     notes: list[str]
     versions: dict[str, str]
     host: str = ""  # the processor of its host code: x86_64 or aarch64; 0.1.0 has none
-    batches: Batches | None = None  # without them, it takes only the shapes of `inputs`
+    batches: Batches | None = None
+    ranges: Ranges | None = None  # with neither, it takes only the shapes of `inputs`; else those are the largest
     more_variants: list[Variant] = field(default_factory=list)
 
     @property
     def variants(self) -> list[Variant]:
-        """Card by card, and for each from the largest batch down. Every card has the same batches."""
+        """Card by card, and for each from the largest batch or band down. Every card has the same ones."""
         return [Variant(**{x.name: getattr(self, x.name) for x in fields(Variant)}), *self.more_variants]
 
     @property
@@ -106,7 +127,8 @@ class Manifest(Variant):
         return [f"{x[0]}{f' and {len(x) - 1} more' * (len(x) > 1)}: {why}" for why, x in groups]
 
     def to_json(self) -> dict[str, Any]:
-        return {"tvmtc_library": FORMAT if self.batches or self.more_variants or self.frames else 1, **asdict(self)}
+        format = 3 if self.ranges else 2 if self.batches or self.more_variants or self.frames else 1
+        return {"tvmtc_library": format, **asdict(self)}
 
 
 def is_ours(path: Path) -> bool:

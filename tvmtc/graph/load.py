@@ -9,10 +9,12 @@ from pathlib import Path
 from tvmtc.errors import UserError
 from tvmtc.graph.batches import Batch, settle
 from tvmtc.graph.cut import Cut
+from tvmtc.graph.digest import digest_of
 from tvmtc.graph.ir import Graph, explain
 from tvmtc.graph.merge import merge
 from tvmtc.graph.model import Model, Origin, prepare
 from tvmtc.graph.narrowing import read_ranged
+from tvmtc.graph.readers.input_shapes import beside
 from tvmtc.graph.readers.layer_list import as_model
 from tvmtc.graph.readers.recipe import run_recipe
 from tvmtc.graph.readers.source import locate, read, require_pytorch
@@ -68,7 +70,7 @@ def selected(network: Network, layers: Sequence[str]) -> Network:
     return replace(network, layers=chosen)
 
 
-def load_model(origin: Origin) -> Model:
+def load_model(origin: Origin, digested: bool = False) -> Model:
     settle(origin.batch, origin.input_shapes)
     if origin.content:
         return _model(origin, "pt2", origin.content)
@@ -76,7 +78,20 @@ def load_model(origin: Origin) -> Model:
     if kind == "recipe":
         _refuse_model_options(origin.input_shapes, origin.cut, "a recipe")
         return as_model(run_recipe(path, data, _one(origin.batch, "a recipe")))
-    return _model(replace(origin, path=path), kind, data)
+    model = _model(replace(origin, path=path), kind, data)
+    return replace(model, origin=replace(model.origin, digest=digest_of(model.origin, data))) if digested else model
+
+
+def sized(model: Model, values: extent.Values) -> Model:
+    """The same selection of layers at one shape of its range, for which the file is read again."""
+    graph, nodes = model.graph, {node for layer in model.layers for node in layer.nodes}
+    shapes = {x["name"]: extent.at(x.shape, values) for x in (*graph.inputs, *(graph.cut_off or ())) if x.shape}
+    texts = (*beside(model.origin.input_shapes, shapes), *(f"{name}={by(x)}" for name, x in shapes.items()))
+    batch = extent.at(graph.copies, values) if graph.copies != 1 else None
+    whole = load_model(replace(model.origin, batch=batch, input_shapes=texts)).named_as(model.nodes)
+    whole = whole if graph.plain else whole.plainly()
+    layers = tuple(x for x in whole.layers if nodes.intersection(x.nodes))
+    return replace(whole, layers=layers, notes=model.notes, identity=model.identity)
 
 
 def read_graph(origin: Origin) -> Graph:

@@ -28,7 +28,7 @@ from tvmtc.graph.selection import select
 from tvmtc.text import counted, printable
 from tvmtc.workload import extent
 from tvmtc.workload.block import Block
-from tvmtc.workload.conv import Conv
+from tvmtc.workload.conv import Conv, Shape
 from tvmtc.workload.layer import Layer, Network
 from tvmtc.workload.op import Op
 
@@ -58,8 +58,9 @@ class Origin:
     cut: Cut = WHOLE
     content: bytes = field(default=b"", repr=False)  # of a .pt2 file that was made from a module, and is on no disk
     format: str = field(default="", compare=False)  # onnx, tflite or pt2, once it has been read; code has none
+    digest: str = field(default="", compare=False)  # of the very bytes that were read, if that was asked for
 
-    @property
+    @cached_property
     def span(self) -> Span | None:
         """Its range of batches, if nothing else has one. The model is read at the largest."""
         return None if self.ranged else settle(self.batch, self.input_shapes).span
@@ -158,6 +159,11 @@ class Model(Network):
     def symbols(self) -> list[extent.Symbol]:
         """What its inputs' shapes depend on."""
         return extent.symbols([self.graph.copies, *(x.shape for x in self.graph.inputs)])
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        """As a caller gives them."""
+        return [(self.graph.copies * x.shape[0], *x.shape[1:]) if x.rank > 1 else x.shape for x in self.graph.inputs]
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

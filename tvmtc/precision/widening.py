@@ -57,6 +57,7 @@ class Simulation:
         small = sum(x.size for x in constants) <= _HELD  # else each run reads them anew, and drops each after its use
         self.constants = {x: reference.value_of(x) for x in constants if small}
         self.calibrated: Mapping[str, Arrays] = {}  # the scales of float layers that may be given an integer type
+        self.half_sums: Mapping[str, float] = {}  # the largest error that sums in fp16 were seen to add to a layer
         self.exact = [self.run(sample, {}) for sample in samples]
 
     def error(self, types: Types, among: Iterable[int] | None = None) -> float:
@@ -85,7 +86,8 @@ class Simulation:
                 return integers.as_rounded(reference.compute(node, operands), known, "y")
             if node.op is layers.layer and (dtype := types.get(node["name"])):
                 operands = [_rounded(x, dtype if at < 2 else storage(dtype)) for at, x in enumerate(operands)]
-                return _rounded(reference.compute(node, operands), storage(dtype))
+                y, error = reference.compute(node, operands), self.half_sums.get(node["name"])
+                return _rounded(_disturbed(y, error, node["position"]) if error else y, storage(dtype))
             result = reference.compute(node, operands)
             return _rounded(result, stored[node]) if node in stored else result
 
@@ -99,6 +101,12 @@ class Simulation:
 
 def _rounded(array: np.ndarray, dtype: str) -> np.ndarray:
     return array if dtype == EXACT or array.dtype.kind != "f" else rounded(array, dtype).astype(array.dtype)
+
+
+def _disturbed(y: np.ndarray, error: float, seed: int) -> np.ndarray:
+    """Noise stands in for each rounding of a sum. The largest of a few hundred errors is about three deviations."""
+    noise = np.random.default_rng(seed).standard_normal(y.shape, np.float32)
+    return y + np.float32(error / 3) * noise * (np.abs(y) + np.sqrt(np.square(y).mean()))
 
 
 def widen(

@@ -53,6 +53,10 @@ class RunFolder:
         """A run over a range is that of the largest batch, and holds a further run for each smaller one."""
         return RunFolder(self.path / "batches" / str(batch))
 
+    def of_band(self, name: str) -> "RunFolder":
+        """Likewise in a range of shapes."""
+        return RunFolder(self.path / "shapes" / name)
+
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder, or check that it is a run's, and keep other runs out of it."""

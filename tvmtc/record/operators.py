@@ -7,6 +7,7 @@ from tvmtc.compat.custom import Custom
 from tvmtc.workload.attention import Attention
 from tvmtc.workload.block import Block
 from tvmtc.workload.conv import Conv
+from tvmtc.workload.extent import most
 from tvmtc.workload.formula import Formula
 from tvmtc.workload.op import Op
 from tvmtc.workload.product import Product
@@ -28,6 +29,6 @@ def op_from_json(data: Mapping[str, Any]) -> Op:
     for key, kind in _KINDS.items():
         if key in data:
             op: Op = kind.from_json(data)
-            hash((op, str(op), float(op.flop), op.dtype))  # what cannot be a key, or be shown, fails here and not later
+            hash((op, str(op), float(most(op.flop)), op.dtype))  # what cannot be a key, or be shown, fails here
             return op
     raise ValueError("its workload is of no known kind")

@@ -23,7 +23,7 @@ from tvmtc.record import held
 from tvmtc.record.fields import read_stored
 from tvmtc.workload.layer import Network
 
-FORMAT = 3  # only a range of batches needs more than 2
+FORMAT = 3  # only a range needs more than 2
 _NAME = "origin.json"
 
 
@@ -62,7 +62,10 @@ def files(network: Network, folder: Path) -> dict[str, str | bytes]:
 
 
 def _encoded(stored: _Stored, origin: Origin) -> str:
-    return json.dumps({"format": FORMAT if origin.span else 2, **msgspec.to_builtins(stored)}, indent=1) + "\n"
+    return (
+        json.dumps({"format": FORMAT if origin.span or origin.ranged else 2, **msgspec.to_builtins(stored)}, indent=1)
+        + "\n"
+    )
 
 
 def _is_ours(file: Path) -> bool:

@@ -13,6 +13,7 @@ from tvmtc.paths import anonymous
 from tvmtc.record.measurement import BUILD_FAILED, CRASHED, TIMED_OUT, VALID, WRONG_ANSWER, Measurement
 from tvmtc.record.operators import op_from_json
 from tvmtc.rewrite.variant import Variant
+from tvmtc.workload import extent
 
 FORMAT = 1
 _UNPREPARED = "making the reference failed"  # version 0.1.0 logged that only in its words
@@ -95,12 +96,13 @@ class StoredCandidate(msgspec.Struct, kw_only=True):
     template: str = ""
     schedule: Any = None
 
-    def candidate(self) -> Candidate:
+    def candidate(self, ranged: bool = False) -> Candidate:
+        """Only a library's may be `ranged`: a log is of single shapes."""
         if self.strategy not in LABELS:
             raise ValueError(f"unknown strategy: {self.strategy}")
         if self.strategy == TVMTC:
             msgspec.convert(self.schedule, dict[str, int])  # its knobs
-        variant = _variant(json.dumps(self.workload), self.pad, bool(self.transposed), bool(self.dependent))
+        variant = _variant(json.dumps(self.workload), self.pad, bool(self.transposed), bool(self.dependent), ranged)
         return Candidate.of(variant, self.strategy, self.template, self.schedule)
 
 
@@ -122,5 +124,6 @@ _setting = functools.lru_cache(maxsize=256)(Setting)  # a log's rows share a few
 
 
 @functools.lru_cache(maxsize=4096)
-def _variant(workload: str, pad: int, transposed: bool, dependent: bool) -> Variant:
-    return Variant(op_from_json(json.loads(workload)), pad, transposed, dependent)
+def _variant(workload: str, pad: int, transposed: bool, dependent: bool, ranged: bool) -> Variant:
+    data = json.loads(workload)
+    return Variant(op_from_json(extent.decoded(data) if ranged else data), pad, transposed, dependent)

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tvmtc.errors import UserError
@@ -27,6 +27,8 @@ from tvmtc.workload.op import Op
 
 FP32, FP16 = "fp32", "fp16"
 _LEAST_GAIN = 0.02  # that is worth a note
+#: From the errors of each layer's nodes: the nodes that the whole model bears, and a sentence on that.
+Judge = Callable[[Sequence[Mapping[str, float]]], tuple[Collection[str], str]]
 
 
 def wants_fp16(accumulate: str) -> bool:
@@ -42,9 +44,12 @@ class HalfSums:
     errors: Mapping[str, float] = field(default_factory=dict)  # by node, of all that were examined
     allowed: frozenset[str] = frozenset()  # nodes
     notes: Sequence[str] = ()
+    verdict: str = ""  # the one of those whose figures are of these weights
 
     @classmethod
-    def of(cls, network: Network, ops: Mapping[Layer, Op | None], gpu: Gpu, data: Data | None) -> "HalfSums":
+    def of(
+        cls, network: Network, ops: Mapping[Layer, Op | None], gpu: Gpu, data: Data | None, judge: Judge | None = None
+    ) -> "HalfSums":
         """`ops` has each layer in the type that it runs in. A layer keeps fp32 if any of its nodes must."""
         able = {layer: op for layer, op in ops.items() if isinstance(op, Conv) and _can_halve(op, gpu)}
         if not able:
@@ -54,16 +59,23 @@ class HalfSums:
         nodes: dict[str, list[str]] = defaultdict(list)  # by the objection to them
         for layer in able:
             nodes[functools.reduce(operator.or_, (findings[x] for x in layer.node_names)).objection] += layer.node_names
-        allowed, notes = nodes.pop("", []), []
+        allowed, notes, verdict, whole = nodes.pop("", []), [], "", ""
+        if allowed and judge:
+            groups = [x.node_names for x in able if x.node_names[0] in allowed]
+            kept, whole = judge([{node: findings[node].error for node in group} for group in groups])
+            if refused := [node for node in allowed if node not in kept]:
+                nodes["the model's error would pass its tolerance"] = refused
+            allowed = [node for node in allowed if node in kept]
         if allowed:
             worst, inputs = max(findings[node].error for node in allowed), data.name if data else "seeded noise"
-            notes += [
+            verdict = (
                 f"{counted(len(allowed), 'layer')} may sum in fp16. Simulated on {inputs}, that adds an error of up "
-                f"to {worst:.2g} to a layer." + " --calibrate measures it on your data." * (not data)
-            ]
+                f"to {worst:.2g} to a layer.{whole}" + " --calibrate measures it on your data." * (not data)
+            )
+            notes += [verdict]
             notes += [f"The {gpu.title} is no quicker with fp16 sums than with fp32 ones."] * (_speedup(gpu) == 1)
         notes += [f"The sums of {listed(names)} stay in fp32, as in fp16 {why}." for why, names in nodes.items()]
-        return cls({node: x.error for node, x in findings.items()}, frozenset(allowed), notes)
+        return cls({node: x.error for node, x in findings.items()}, frozenset(allowed), notes, verdict)
 
     def allows(self, layer: Layer) -> bool:
         return self.allowed.issuperset(layer.node_names)

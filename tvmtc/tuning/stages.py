@@ -56,16 +56,16 @@ class Run:
         options: Options,
         progress: Progress,
         target: Target,
-        largest: tuple[Assessment, HalfSums, Sharing] | None = None,
+        assessed: tuple[Assessment, HalfSums] | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
-        """`largest` is what a smaller batch of a range takes over."""
+        """In a range, the model is `assessed` once, and all but the largest part have a `sharing`."""
         self.start, self.network, self.options, self.progress = time.monotonic(), network, options, progress
         self.target = target
         self.gpu, self.measuring = self.target.gpu, not self.target.absent
         if self.measuring:
             find_linker(self.gpu.host)
-        self.sharing: Sharing | None
-        self.precision, self.half_sums, self.sharing = largest or (Assessment(), HalfSums(), None)
+        self.sharing, (self.precision, self.half_sums) = sharing, assessed or (Assessment(), HalfSums())
         self.in_fp16 = wants_fp16(options.accumulate)
         self._plan()
         if not any(assignment.variants for assignment in self.plans[options.strategy]):
@@ -74,8 +74,7 @@ class Run:
             raise UserError(problem, first.fix or "`tvmtc tasks` lists the layers")
         self.digest = hashlib.sha256(os.fsencode(network.identity)).hexdigest()[:16]
         self.folder = RunFolder(options.out) if options.out else self._default_folder()
-        if not largest:
-            self._assess()
+        self._keep_floats() if assessed else self._assess()
         self.notes = [*network.notes, *self.precision.notes, *self.half_sums.notes]
         self.request: dict[str, Any] = {}  # for the report, where this run has only a share of it
         self.preview: extras.Preview | None = None
@@ -97,14 +96,18 @@ class Run:
             progress=lambda share: self.progress(Status("calibrating", share)),
             wishes=self.options.wishes,
         )
-        if kept := self.precision.kept:
-            self.network = replace(network, layers=tuple(part for x in network.layers for part, _ in parted(x, kept)))
-            self._plan()
+        self._keep_floats()
         if self.in_fp16:
             file = self.options.calibrate
             data = open_data(file, self.options.wishes.preprocessing) if file else None
             ops = {each.layer: each.workload for each in self.plans[self.options.strategy]}
             self.half_sums = HalfSums.of(self.network, ops, self.gpu, data)
+            self._plan()
+
+    def _keep_floats(self) -> None:
+        if kept := self.precision.kept:
+            layers = tuple(part for x in self.network.layers for part, _ in parted(x, kept))
+            self.network = replace(self.network, layers=layers)
             self._plan()
 
     def _plan(self) -> None:

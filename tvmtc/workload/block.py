@@ -125,4 +125,4 @@ class Block(Op):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Block":
-        return cls(tuple(map(Conv.from_json, data["block"])), int(data.get("mean", 0)))
+        return cls(tuple(map(Conv.from_json, data["block"])), extent.plain(data.get("mean", 0)))

@@ -310,6 +310,12 @@ def encoded(data: Holder) -> Holder:
     return mapped(data, marked)
 
 
+def decoded(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return decode(data["extent"]) if "extent" in data else {name: decoded(x) for name, x in data.items()}
+    return list(map(decoded, data)) if isinstance(data, list) else data
+
+
 @dataclass
 class _Tree:
     """The arithmetic that writes itself down."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,10 @@ def invoke(name, arguments, keywords=None):
 def call(library, requests):
     model = tvmtc.load(library)
     return model.variants[0].card, [model(*inputs) for inputs in requests]
+
+
+def serve_any_size(behaviour, library):
+    getattr(importlib.import_module("tests.exporting.serving.sized"), behaviour)(library)
 
 
 def call_a_context(library, inputs):

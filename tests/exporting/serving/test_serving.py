@@ -1,4 +1,4 @@
-"""Contexts, ranges of batches and several cards, from Python, from C and behind Triton."""
+"""Contexts, ranges of batches and shapes, and several cards, from Python, from C and behind Triton."""
 
 import contextlib
 import importlib.util
@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 from tests.exporting.models import weights, write_onnx
+from tests.exporting.serving import sized
 from tests.graph.builders import node
 from tests.processes import until
 from tests.runs import contents
@@ -158,12 +159,12 @@ def test_a_c_server(folder, library, answers, device, bare, tmp_path):
     for samples, want in enumerate(answers, 1):
         got = np.fromfile(tmp_path / str(samples), "f2")
         assert np.array_equal(got[: 16 * samples], want["y"].ravel()) and not got[16 * samples :].any()
-    fix = "give (1..6)x16 float16, with as many samples in each tensor"
+    fix = "give (1..6)x16 float16"
     assert said.splitlines() == [
         f"1 the input 'x' is 7x16 float16: {fix}",
         f"1 the input 'x' is 2x16 int32: {fix}",
         "1 the input 'x' is not on GPU 0: put it there, or set on_host if it is on the host",
-        f"1 the output 'y' is 1x16 float16: {fix}",
+        "1 the output 'y' is 1x16 float16: give 2x16 float16",
         "1 the input 'x' has a null pointer",
         "1 the model has 1 input(s) and 2 output(s)",
         "3 there is no usable GPU 99: cuDeviceGet gave CUDA_ERROR_INVALID_DEVICE",
@@ -229,6 +230,78 @@ def test_an_output_whose_size_depends_on_the_data(call, example, bare, tmp_path)
     assert "its shape is in output 1" in run(example, library, "x", "end", "y", "shape", cwd=tmp_path, env=bare)
     assert np.fromfile(tmp_path / "shape", "i8").tolist() == [3, 16]
     assert np.array_equal(np.fromfile(tmp_path / "y", "f2")[:48], X[:3].ravel())
+
+
+@pytest.fixture(scope="module")
+def ranged(call, folder):
+    """A library for a range of shapes, which `tune` has seen first."""
+    path, where = sized.network(folder / "sized.onnx"), {"out": folder / "run", "trials": 0, "jobs": 1}
+    call("invoke", "tune", (path,), {"input_shapes": [sized.RANGE], **where})
+    call("invoke", "export", (folder / "run", folder / "sized.so"), {"jobs": 1})
+    return folder / "sized.so"
+
+
+@pytest.fixture(scope="module")
+def sized_answers(call, ranged):
+    return call("call", ranged, [[sized.image(shape)] for shape in sized.SHAPES])[1]
+
+
+def test_each_band_of_a_range_has_its_own_run_and_all_share_the_weights(folder, ranged):
+    described = manifest.read(ranged)
+    assert (described.to_json()["tvmtc_library"], described.unapplied) == (3, [])
+    assert [[x.source for x in of.launches if x.kind == "conv"] for of in described.variants] == [["tuned"]] * 2
+    assert len(list((folder / "run/shapes").iterdir())) == 1
+    assert len({x.band.elements for x in described.variants}) == 2
+
+
+def test_each_shape_of_a_range_is_right(folder, sized_answers):
+    for shape, got in zip(sized.SHAPES, sized_answers, strict=True):
+        found = reference.check(got, folder / "sized.onnx", {"x": sized.image(shape)}, copies=1, quantized=False)
+        assert max(x.error for x in found) < 2e-3
+
+
+def test_a_range_gives_what_a_static_export_gives(call, folder, ranged, sized_answers):
+    shape = sized.SHAPES[2]
+    call("invoke", "export", (folder / "run", static := folder / "static.so"), {"input_shapes": shape, "jobs": 1})
+    (want,) = call("call", static, [[sized.image(shape)]])[1]
+    assert manifest.read(static).to_json()["tvmtc_library"] == 1
+    for name, y in want.items():  # their kernels may sum in other orders
+        np.testing.assert_allclose(sized_answers[2][name], y, rtol=1e-3, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("behaviour", ["serve_threads", "fill_the_callers_tensors", "bind", "misuse"])
+def test_a_python_server_of_any_size(call, ranged, behaviour):
+    call("serve_any_size", behaviour, ranged)
+
+
+def test_run_takes_a_shape_of_the_range(call, folder, ranged):
+    options = {"input_shapes": (2, 16, 7, 6), "check": folder / "sized.onnx", "bench": True, "runs": 1}
+    outcome = call("invoke", "run", (ranged,), options)
+    assert [(y["shape"][2:], y["check"]["passed"]) for y in outcome["outputs"]] == [([4, 3], True), ([1, 1], True)]
+    assert {x["floor_us"] for x in outcome["kernels"]} == {None}
+    assert all(x["floor_us"] for x in call("invoke", "run", (ranged,), {"bench": True, "runs": 1})["kernels"])
+
+
+def test_c_takes_any_shape_of_the_range(example, ranged, sized_answers, bare, tmp_path):
+    for at, (shape, want) in enumerate(zip(sized.SHAPES, sized_answers, strict=True)):
+        sized.image(shape).tofile(tmp_path / "x")
+        run(example, ranged, "x".join(map(str, shape)) + "=x", f"y{at}", f"mean{at}", cwd=tmp_path, env=bare)
+        assert all((tmp_path / f"{name}{at}").read_bytes() == y.tobytes() for name, y in want.items())
+    for text in ("1x16x5x7", "1x16x15x6", "0x16x5x6"):
+        said = run(example, ranged, f"{text}=x", cwd=tmp_path, env=bare, status=1)
+        assert f"'x' is {text} float16: give (1..3)x16x(5..14)x(6..12 by 2) float16" in said
+
+
+def test_a_range_takes_new_weights(call, ranged, tmp_path):
+    path, x = sized.network(tmp_path / "new.onnx", seed=1), sized.image(sized.SHAPES[0])
+    call("invoke", "export", (ranged, tmp_path / "new.so"), {"model": path})
+    (got,) = call("call", tmp_path / "new.so", [[x]])[1]
+    assert max(each.error for each in reference.check(got, path, {"x": x}, copies=1, quantized=False)) < 2e-3
+
+
+def test_triton_joins_requests_of_one_size(ranged):
+    config = triton.files(manifest.read(ranged))["config.pbtxt"].decode()
+    assert "max_batch_size: 3" in config and config.count("dims: [16, -1, -1]") == 2 and "dims: [16, 1, 1]" in config
 
 
 @pytest.mark.parametrize("name", ["example/example.c", "model.so", "lib", "tvmtc-files.json"])

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,10 @@ from tvmtc.workload.gpu import Gpu
 class Verdict:
     types: list[str]  # for each of the model's layers in order: the type that it passed in, if it was checked
     note: str
+    sums: str = ""  # the note on sums in fp16, if any layer may have them
+
+    def by_node(self, model: Model) -> Types:
+        return {node: dtype for node, dtype in zip(model.nodes, self.types, strict=True) if dtype}
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,7 @@ class Accuracy:
 
     def again(self, model: Model, earlier: Verdict, quantized: bool) -> Verdict:
         """For new weights, in types that can no longer change."""
-        types = {node: dtype for node, dtype in zip(model.nodes, earlier.types, strict=True) if dtype}
-        if self.skipped or not types:
+        if not (types := earlier.by_node(model)) or self.skipped:
             return Verdict(earlier.types, "")
         if obstacle := self._obstacle(graph := single_sample(model.graph)):
             return Verdict(earlier.types, obstacle)
@@ -79,6 +83,22 @@ class Accuracy:
             raise UserError(f"{problem}; the limit is {HEADROOM:g} of the tolerance {tolerance:g}", fix)
         wide = {node: dtype for node, dtype in types.items() if dtype != NARROW}
         return Verdict(earlier.types, f"Widened {described(wide)}. " * bool(wide) + self._passed(error, tolerance))
+
+    def bearing(
+        self, model: Model, verdict: Verdict, quantized: bool, layers: Sequence[Mapping[str, float]]
+    ) -> tuple[Collection[str], str]:
+        """A judge of sums in fp16. While the model's error is too large, the worse half of the layers go without."""
+        layers = sorted(layers, key=lambda errors: max(errors.values()))
+        if self.skipped or self._obstacle(graph := single_sample(model.graph)):
+            return ChainMap(*map(dict, layers)), ""
+        with self._simulating(model, graph) as simulation:
+            types = dict.fromkeys((node for x in layers for node in x), NARROW) | dict(verdict.by_node(model))
+            while layers:
+                simulation.half_sums = ChainMap(*map(dict, layers))
+                if (error := simulation.error(types)) <= HEADROOM * self._tolerance(quantized):
+                    return simulation.half_sums, f" The model's error is then an estimated {error:.2g}."
+                layers = layers[: len(layers) // 2]
+        return (), ""
 
     def _tolerance(self, quantized: bool) -> float:
         usual = QUANTIZED_TOLERANCE if quantized else FLOAT_TOLERANCE

@@ -1,5 +1,6 @@
-"""A plan's steps as Relax calls of their compiled kernels."""
+"""A plan's steps as Relax calls of their compiled kernels. Over a range, the calls are those of its largest shape."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,15 +40,19 @@ class Calls:
         kernel, operands = self.kernels[step], [self._operand(step, at) for at in range(len(step.sources))]
         if step.starts:
             y = results[0]
-            self.tensors[y] = self.tensors[step.into] if step.into else self._allocated(y.size, y.dtype)
+            self.tensors[y] = self.tensors[step.into] if step.into else self._allocated((y.size,), y.dtype)
             operands.append(self._part(y, step, len(operands)))
         elif step.into or step in self.overwriting:
             operands.append(self.shaped(step.into, kernel.arguments[len(operands)][0]) if step.into else operands[-1])
             self.tensors[results.pop(0)] = operands[-1]
         fresh = [relax.TensorType(*argument) for argument in kernel.arguments[len(operands) :]]
         if kernel.workspace:
-            operands.insert(0, self._allocated(kernel.workspace, "uint32"))
-        if not fresh:
+            operands.insert(0, self._allocated((kernel.workspace,), "uint32"))
+        if sizes := [tvm.tirx.IntImm("int64", symbol.most) for symbol in step.variant.inner.symbols]:
+            made = [self._allocated(*argument) for argument in kernel.arguments[-len(fresh) :] if fresh]
+            self.tensors |= zip(results, made, strict=False)
+            operands += [*made, *sizes]
+        if sizes or not fresh:
             self.emit(relax.Call(relax.ExternFunc(kernel.function), operands, ty_args=[relax.AnyType()]))
         elif len(fresh) == 1:
             self.tensors[results[0]] = self.emit(relax.op.call_dps_packed(kernel.function, operands, fresh[0]))
@@ -56,8 +61,10 @@ class Calls:
             self.tensors |= {buffer: self.emit(relax.TupleGetItem(both, at)) for at, buffer in enumerate(results)}
 
     def shaped(self, buffer: Buffer, shape: Shape) -> Any:
-        tensor = self.tensors[buffer]
-        return tensor if tuple(map(int, tensor.ty.shape.values)) == shape else self.emit(self.view(tensor, shape))
+        own = tuple(map(int, (tensor := self.tensors[buffer]).ty.shape.values))
+        if math.prod(shape) < math.prod(own):  # in a range, the most is not always at the largest shape
+            return self.emit(relax.op.memory.view(tensor, relax.ShapeExpr(shape)))
+        return tensor if own == shape else self.emit(self.view(tensor, shape))
 
     def _operand(self, step: Step, position: int) -> Any:
         kernel, source = self.kernels[step], step.sources[position]
@@ -69,8 +76,8 @@ class Calls:
             self.constants[key] = self.constant(constant_of(step, position, kernel))
         return self.constants[key]
 
-    def _allocated(self, size: int, dtype: str) -> Any:
-        return self.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr([size]), carrier(dtype), 0))
+    def _allocated(self, shape: Shape, dtype: str) -> Any:
+        return self.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(shape), carrier(dtype), 0))
 
     def _part(self, buffer: Buffer, step: Step, position: int) -> Any:
         """A view. A kernel takes no tensor with an offset, so that goes into its address."""

@@ -19,7 +19,9 @@ from tvmtc.exporting.building.parts import Part
 from tvmtc.exporting.manifest import Manifest
 from tvmtc.paths import replacing
 from tvmtc.tuning.builder.types import Artifact
+from tvmtc.workload import extent
 from tvmtc.workload.gpu import Gpu
+from tvmtc.workload.index import Shape
 
 _CHECK = "require_gpu"
 _DEVICE_ID, _MAJOR, _MINOR = 9, 75, 76  # a field of DLTensor in TIR, and two values of CUdevice_attribute
@@ -70,7 +72,7 @@ def _model(name: str, part: Part, check: str, constants: dict[Any, Any], pooled:
     builder, plan = relax.BlockBuilder(), part.plan
     tensors = {
         port.buffer: relax.Var(
-            re.sub(r"\W", "_", port.name, flags=re.ASCII), relax.TensorType(port.shape, port.buffer.dtype)
+            re.sub(r"\W", "_", port.name, flags=re.ASCII), relax.TensorType(_largest(port.shape), port.buffer.dtype)
         )
         for port in plan.inputs
     }
@@ -79,9 +81,13 @@ def _model(name: str, part: Part, check: str, constants: dict[Any, Any], pooled:
             builder.emit(relax.Call(relax.ExternFunc(check), [first], ty_args=[relax.AnyType()]))
         calls = Calls(part.kernels, builder.emit, relax.op.reshape, part.overwriting, constants, tensors, pooled)
         calls.compute(plan.buffers)
-        results = [calls.shaped(port.buffer, port.shape) for port in plan.outputs]
+        results = [calls.shaped(port.buffer, _largest(port.shape)) for port in plan.outputs]
         builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
     return builder.get()
+
+
+def _largest(shape: Shape) -> Shape:
+    return extent.at(shape, {x.name: x.most for x in extent.symbols(shape)})
 
 
 def _gpu_check(gpu: Gpu, name: str) -> Any:

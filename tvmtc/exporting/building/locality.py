@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.steps import Buffer, Step
+from tvmtc.workload.extent import at
 from tvmtc.workload.gpu import Gpu
 
 _CROWDED = 0.4  # of L2: a launch that touches less finds its input there either way
@@ -54,10 +55,12 @@ def overwriting(plan: Plan, able: Collection[Step]) -> set[Step]:
     }
 
 
-def running_backward(steps: Sequence[Step], able: Collection[Step], gpu: Gpu) -> set[Step]:
+def running_backward(
+    steps: Sequence[Step], able: Collection[Step], gpu: Gpu, values: Mapping[str, int] = {}
+) -> set[Step]:
     """L2 holds what a launch touched last. So a large layer starts where the launch before it ended."""
     backward: set[Step] = set()
     for before, step in itertools.pairwise(steps):
-        if step in able and before not in backward and step.variant.inner.bytes > _CROWDED * gpu.l2_bytes:
+        if step in able and before not in backward and at(step.variant.inner.bytes, values) > _CROWDED * gpu.l2_bytes:
             backward.add(step)
     return backward

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tvmtc.compat.custom import Custom
 from tvmtc.errors import UserError
+from tvmtc.graph.bands import Band
 from tvmtc.graph.batches import Batch, of_one_sample, settle
 from tvmtc.graph.cut import WHOLE, Cut
 from tvmtc.graph.load import load_model
@@ -38,7 +39,7 @@ def _read(folder: Path | None, given: Path | Network | None, batch: Batch, shape
         kept = of_one_sample(origin.input_shapes) if batch else origin.input_shapes  # a new batch replaces a range
         batch = batch or (None if settle(None, shapes).span else origin.batch)
         shapes = tuple(shapes) or kept
-        return load_model(Origin(origin.path, batch, shapes, cut.over(origin.cut), origin.content))
+        return load_model(Origin(origin.path, batch, shapes, cut.over(origin.cut), origin.content), digested=True)
     if cut:
         raise UserError(f"--inputs and --outputs are for model files, not for {origin.name}", "drop them")
     if batch or shapes:
@@ -51,6 +52,12 @@ def folder_at(folder: Path, batch: int) -> Path:
     inner = RunFolder(folder).of_batch(batch)
     span = origin.span if inner.finished and isinstance(origin := recall(folder), Origin) else None
     return inner.path if span and batch in span.buckets[1:] else folder
+
+
+def folder_for(folder: Path, band: Band) -> Path:
+    """Likewise for a band of shapes."""
+    inner = RunFolder(folder).of_band(band.name)
+    return inner.path if inner.finished and isinstance(origin := recall(folder), Origin) and origin.ranged else folder
 
 
 def as_tuned(folder: Path) -> Origin | Network | None:

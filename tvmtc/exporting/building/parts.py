@@ -1,24 +1,29 @@
 """A library's variants before they are linked, and the one manifest that describes them all."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tvmtc.exporting.manifest import PREDICTED, Batches, Manifest, TensorSpec
+from tvmtc.exporting.manifest import PREDICTED, Batches, Manifest, Ranges, TensorSpec
+from tvmtc.exporting.shapes import Shapes
 from tvmtc.graph.batches import Span
 from tvmtc.graph.plan import Plan, Port
 from tvmtc.graph.steps import Step
 from tvmtc.kernels.candidate import Candidate
 from tvmtc.text import counted
 from tvmtc.tuning.builder.types import Artifact
+from tvmtc.workload import extent
+from tvmtc.workload.extent import Size
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.hosts import NATIVE
+from tvmtc.workload.op import by
 
 
 @dataclass(frozen=True)
 class Part:
     gpu: Gpu
     plan: Plan
-    kernels: Mapping[Step, Artifact]
+    kernels: Mapping[Step, Artifact]  # with the most that each size can be
     overwriting: Collection[Step]  # these leave their result in their last source
     alone: Manifest  # as if the library had no other
     candidates: Mapping[Step, Candidate] = field(default_factory=dict)  # what each kernel was built from
@@ -26,16 +31,31 @@ class Part:
 
 
 def spec_of(port: Port) -> TensorSpec:
-    return TensorSpec(name=port.name, shape=list(port.shape), dtype=port.buffer.dtype)
+    return TensorSpec(name=port.name, shape=list(map(extent.most, port.shape)), dtype=port.buffer.dtype)
+
+
+def ranges_of(plan: Plan, copies: Size) -> Ranges | None:
+    inputs, outputs = ([list(map(extent.encode, x.shape)) for x in ports] for ports in (plan.inputs, plan.outputs))
+    varies = any(extent.varies(*x.shape) for x in plan.inputs)
+    return Ranges(inputs=inputs, outputs=outputs, copies=extent.encode(copies)) if varies else None
+
+
+def leading(parts: Sequence[Part]) -> list[Part]:
+    """Each card's largest."""
+    return [next(own) for _, own in itertools.groupby(parts, lambda part: part.gpu.name)]
 
 
 def combined(parts: Sequence[Part], span: Span | None) -> Manifest:
-    """The notes are those of each card's largest batch. A run's kernels count as unapplied only for its own card."""
+    """The notes are those of each card's largest part. A run's kernels count as unapplied only for its own card."""
     first, *others = every = [part.alone for part in parts]
-    notes = [note for x in every if x.copies == first.copies for note in x.notes]
+    notes = [note for part in leading(parts) for note in part.alone.notes]
     if span:
         buckets = ", ".join(map(str, reversed(span.buckets)))
         notes.append(f"It takes batches of {span.least} to {span.most}. Each runs as the next of {buckets}.")
+    if first.ranges:
+        bands = (x.band for x in reversed(every) if x.band and x.target == first.target)
+        usual = (" and ".join(by(y.shape) for y in Shapes(first).at(x.typical).inputs) for x in bands)
+        notes.append(f"Its kernels take any shape of the range, and were chosen for {', '.join(usual)}.")
     if guessed := sum(launch.source == PREDICTED for x in every for launch in x.launches):
         notes.append(f"No GPU has checked or timed the {counted(guessed, 'predicted kernel')}.")
     cards = {x.target: _unapplied([y for y in every if y.target == x.target]) for x in every}

@@ -1,7 +1,6 @@
 """Give a library new weights. The new model is planned with the library's choices, and must need its very kernels."""
 
 import importlib.metadata
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from tvmtc import __version__
 from tvmtc.errors import UserError
 from tvmtc.exporting import manifest
 from tvmtc.exporting.building import kit as kits
-from tvmtc.exporting.building.accuracy import Accuracy
+from tvmtc.exporting.building.accuracy import Accuracy, Verdict
 from tvmtc.exporting.building.frames import require_raw_pixels
 from tvmtc.exporting.building.kit import AGAIN, Kit
 from tvmtc.exporting.building.origin import model_of
-from tvmtc.exporting.building.parts import Part, spec_of
+from tvmtc.exporting.building.parts import Part, leading, ranges_of, spec_of
 from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.manifest import Manifest, Variant
 from tvmtc.graph.digest import digest_of
@@ -29,7 +28,6 @@ from tvmtc.record.report import PREDICTED
 from tvmtc.record.trial import StoredCandidate
 from tvmtc.rewrite.cast import cast
 from tvmtc.text import counted, printable
-from tvmtc.tuning.accumulating import HalfSums
 from tvmtc.tuning.arrangement import between_layers
 from tvmtc.tuning.builder.types import Artifact
 from tvmtc.tuning.choice import Choice
@@ -39,8 +37,6 @@ from tvmtc.workload.conv import Conv, by
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.layer import Layer, Network
 from tvmtc.workload.op import Op
-
-_HALF_SUMS = " may sum in fp16. "  # in a note, whose figures are those of one set of weights
 
 
 def refit(
@@ -61,12 +57,13 @@ def refit(
     for variant, stored in zip(described.variants, kit.variants, strict=True):
         own = source.at(variant.copies) if described.batches else source
         parts.append(_part(own, variant, stored, kit, code, described))
-    verdicts = {card: accuracy.again(source.model, x, described.quantized) for card, x in kit.verdicts.items()}
-    said = {kit.verdicts[card].note: x.note for card, x in verdicts.items()}
-    sums = [note for part in parts if part.alone.copies == described.copies for note in _half_sums(source, part)]
-    said |= dict(zip((note for note in described.notes if _HALF_SUMS in note), itertools.cycle(sums or [""])))
-    told = [*(said.get(note, note) for note in described.notes), *(x.note for x in verdicts.values()), *sums]
-    notes = dict.fromkeys(filter(None, told))
+    verdicts, said = {}, dict[str, str]()
+    for part in leading(parts):
+        found = accuracy.again(source.example, earlier := kit.verdicts[part.gpu.name], described.quantized)
+        verdicts[part.gpu.name] = found = replace(found, sums=_half_sums(source, part, found))
+        said |= {earlier.note: found.note, earlier.sums: found.sums}
+    new = (note for x in verdicts.values() for note in (x.note, x.sums))
+    notes = dict.fromkeys(filter(None, [*(said.get(note, note) for note in described.notes), *new]))
     described = replace(described, model=model.name, model_digest=digest_of(model.origin), notes=list(notes))
     kit = msgspec.structs.replace(kit, verdicts=verdicts, tolerance=accuracy.tolerance, on_data=bool(accuracy.data))
     return library.build(parts, described, kit.encoded())
@@ -122,27 +119,28 @@ def _part(
             raise _differs(
                 model, f"'{printable(step.name, 80)}' computes something else, or has other numbers built in"
             )
+    if ranges_of(plan, model.graph.copies) != described.ranges:
+        raise _differs(model, "it takes or gives other ranges of shapes")
     if len(plan.steps) != len(stored.steps) or plan.shapes != described.shapes:
         raise _differs(model, f"it takes {counted(len(plan.steps), 'kernel')}, and not {len(stored.steps)}")
     steps = dict(zip(plan.steps, stored.steps, strict=True))
     built = {step: _artifact(x.function, kit.kernels[x.function], code[x.function], gpu) for step, x in steps.items()}
-    alone = replace(described, copies=variant.copies)
-    return Part(gpu, plan, built, {step for step, x in steps.items() if x.overwriting}, alone, layers=layers)
+    return Part(gpu, plan, built, {step for step, x in steps.items() if x.overwriting}, described, layers=layers)
 
 
-def _half_sums(source: Source, part: Part) -> list[str]:
+def _half_sums(source: Source, part: Part, verdict: Verdict) -> str:
     """Sums in fp16 were allowed for the old weights. Check them for the new ones, and say what that found."""
     ops = {node: x.variant.outer for node, x in part.layers.items() if x and x.variant.outer.half_sums}
     if not ops:
-        return []
-    model, tried = source.model, dict[Layer, Op | None]()
+        return ""
+    model, tried = source.model, dict[Layer, Op]()
     for layer in model.layers:
         if isinstance(conv := layer.workload, Conv) and (nodes := tuple(x for x in layer.nodes if x in ops)):
             tried[replace(layer, name=nodes[0], nodes=nodes)] = cast(conv, "float16")
-    found = HalfSums.of(model, tried, part.gpu, source.accuracy.data)
+    found = source.examined(tried, part.gpu, verdict)
     if refused := [node for node in ops if node not in found.allowed]:
         raise _differs(model, f"{listed(refused)} can no longer sum in fp16")
-    return [note for note in found.notes if _HALF_SUMS in note]
+    return found.verdict
 
 
 def _listed(specs: Sequence[manifest.TensorSpec]) -> str:
@@ -151,7 +149,7 @@ def _listed(specs: Sequence[manifest.TensorSpec]) -> str:
 
 def _candidate(text: str, gpu: Gpu) -> Candidate | None:
     stored = msgspec.json.decode(text, type=StoredCandidate | None)
-    kernel = stored.candidate() if stored else None
+    kernel = stored.candidate(ranged=True) if stored else None
     if kernel and kernel.template and not has_plan(kernel, gpu):
         problem = f"the library has a kernel of {printable(kernel.template)}, which this process cannot plan for"
         raise UserError(f"{problem} the {gpu.title}", f"register that template if it is your own, or {AGAIN}")

@@ -13,12 +13,13 @@ from tvmtc.exporting.building.accuracy import Accuracy
 from tvmtc.exporting.building.choose import Chooser
 from tvmtc.exporting.building.frames import declared
 from tvmtc.exporting.building.kit import kit_of
-from tvmtc.exporting.building.origin import folder_at, model_of
+from tvmtc.exporting.building.origin import folder_at, folder_for, model_of
 from tvmtc.exporting.building.parts import Part, combined
 from tvmtc.exporting.building.refit import refit
 from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.building.work import Export
 from tvmtc.exporting.manifest import Manifest
+from tvmtc.graph.bands import Band, bands_of
 from tvmtc.graph.batches import Batch
 from tvmtc.graph.cut import WHOLE, Cut
 from tvmtc.graph.digest import digest_of
@@ -30,6 +31,7 @@ from tvmtc.toolchain.linker import find_linker
 from tvmtc.tuning.builder.pool import Builders
 from tvmtc.tuning.machine import resolve
 from tvmtc.workload.cards import as_target
+from tvmtc.workload.extent import most
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.hosts import on_one_host
 from tvmtc.workload.layer import Network
@@ -129,32 +131,38 @@ def _source(source: Path | Network, folder: Path | None, options: Options) -> So
 def _parts(
     source: Source, folder: Path | None, builders: Builders, options: Options, told: Callable[[str], None], marked: bool
 ) -> list[Part]:
-    """Of one card, from the largest batch down."""
+    """Of one card, from the largest batch or band down."""
     model, span = source.model, source.model.origin.span
     any_layout = model.module is not None or not model.connected
     chooser_of = functools.cache(lambda run: Chooser(builders, run, any_layout=any_layout, divide=True))
 
-    def started(own: Source, largest: Export | None = None) -> Export:
-        chooser = chooser_of(folder and folder_at(folder, own.model.graph.copies))
-        return Export(own, chooser, dependent_launch=options.dependent_launch, largest=largest, marked=marked)
+    def started(own: Source, band: Band | None = None, largest: Export | None = None) -> Export:
+        if band:
+            chooser = Chooser(builders, folder and folder_for(folder, band), probes=[band.typical, *band.others])
+        else:
+            chooser = chooser_of(folder and folder_at(folder, own.model.graph.copies))
+        overlap = options.dependent_launch
+        return Export(own, chooser, dependent_launch=overlap, largest=largest, marked=marked, band=band)
 
     told("choosing kernels")
-    largest = started(source)
+    bands = bands_of(model.input_shapes)
+    largest = started(source, next(iter(bands), None))
     _require_room(largest.plan, builders.gpu)
     told("compiling kernels")
     importlib.import_module("tvmtc.exporting.building.library")  # this loads TVM, while the builders work
     built = {largest: largest.compiled()}
-    smaller = [started(source.at(batch), largest) for batch in (span.buckets[1:] if span else ())]
+    smaller = [started(source.at(batch), None, largest) for batch in (span.buckets[1:] if span else ())]
+    smaller += [started(source, band, largest) for band in bands[1:]]
     built |= {work: work.compiled() for work in smaller}
     return [work.part(kernels) for work, kernels in built.items()]
 
 
 def _require_room(plan: Plan, gpu: Gpu) -> None:
     """For the least that it needs: all weights, and the largest other tensor."""
-    weights, others = ([x.bytes for x in plan.buffers if bool(x.read) == constant] for constant in (True, False))
+    weights, others = ([most(x.bytes) for x in plan.buffers if bool(x.read) == constant] for constant in (True, False))
     if (needed := sum(weights) + max(others)) > gpu.memory_bytes:
         sizes = f"{needed / 2**30:.1f} GiB of memory, and the {gpu.title} has {gpu.memory_bytes / 2**30:.0f} GiB"
-        raise UserError(f"the model needs over {sizes}", "use a smaller batch, or cut it with --outputs and --inputs")
+        raise UserError(f"the model needs over {sizes}", "use smaller shapes, or cut it with --outputs and --inputs")
 
 
 def target_of(folder: Path | None, name: str | None) -> Gpu:

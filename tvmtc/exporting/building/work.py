@@ -1,18 +1,22 @@
-"""The kernels of a model for one card, at one batch."""
+"""The kernels of a model for one card, at one batch or for one band of shapes."""
 
 import functools
 import importlib.metadata
-from collections.abc import Callable, Container, Iterator, Mapping
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from tvmtc import __version__
 from tvmtc.errors import UserError, brief
+from tvmtc.exporting import manifest
 from tvmtc.exporting.building import locality
 from tvmtc.exporting.building.choose import Chooser, Wanted
-from tvmtc.exporting.building.parts import Part, spec_of
+from tvmtc.exporting.building.parts import Part, ranges_of, spec_of
 from tvmtc.exporting.building.source import Source
 from tvmtc.exporting.manifest import LOGGED, PREDICTED, TUNED, Launch, Manifest
 from tvmtc.exporting.reference import cut_off
+from tvmtc.graph.bands import Band
 from tvmtc.graph.passes.variances import before_variances
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.steps import Step
@@ -28,7 +32,9 @@ from tvmtc.tuning.builder.types import Artifact
 from tvmtc.tuning.choice import Choice
 from tvmtc.tuning.sharing import Sharing
 from tvmtc.worker import WorkerError
+from tvmtc.workload import extent
 from tvmtc.workload.dtypes import FP8, QUANTIZED
+from tvmtc.workload.extent import Values
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.layer import Layer
 
@@ -53,10 +59,11 @@ class Export:
         slices: bool = True,
         largest: "Export | None" = None,
         marked: bool = False,
+        band: Band | None = None,
     ) -> None:
         """With `slices`, several kernels may fill one buffer, which a pure Relax function cannot say.
 
-        A smaller batch has the types of the `largest`, and shares its weights. `marked` kernels name their card.
+        A smaller batch or band has the types and the weights of the `largest`. `marked` kernels name their card.
         """
         self.source, self.builders, self.chooser = source, chooser.picker.builders, chooser
         self._types: dict[Layer, Wanted] = {}
@@ -70,7 +77,9 @@ class Export:
         else:
             self._types = source.types(type_of or chooser.tuned_type, chooser.gpu)
         self._dependent_launch, self._slices, self._marked = dependent_launch, slices, marked
-        self._build = functools.cache(self.builders.build)
+        self._band, self._typical = band, band.typical if band else {}
+        self._build: Callable[[Candidate], Future[Artifact]]
+        self._build = largest._build if largest else functools.cache(self.builders.build)
         self._choose()
 
     def _choose(self) -> None:
@@ -142,7 +151,7 @@ class Export:
                 raise _unbuilt(step, choice.problem, choice.fix)
             chosen[step] = choice.candidate
         able = [step for step, x in chosen.items() if x.template and TEMPLATES[x.template].reversible]
-        backward, ways = locality.running_backward(self.plan.steps, able, self.builders.gpu), {}
+        backward, ways = locality.running_backward(self.plan.steps, able, self.builders.gpu, self._typical), {}
         switches: dict[str, Container[Step]] = {BACKWARD: backward, STATISTICS: self.plan.statistics}
         early = _packing_steps(self.plan)
         for step, candidate in chosen.items():
@@ -159,7 +168,7 @@ class Export:
         return bool(built.exception() or (built.result().spilled_bytes and not self.choices[step].checked))
 
     def part(self, kernels: Mapping[Step, tuple[Candidate, Artifact]]) -> Part:
-        artifacts = {step: artifact for step, (_, artifact) in kernels.items()}
+        artifacts = {step: extent.mapped(artifact, extent.most) for step, (_, artifact) in kernels.items()}
         candidates = {step: candidate for step, (candidate, _) in kernels.items()}
         layers, described = {node: x.candidate for node, x in self.layers.items()}, self._describe(kernels)
         return Part(self.builders.gpu, self.plan, artifacts, self.overwriting(kernels), described, candidates, layers)
@@ -175,10 +184,12 @@ class Export:
             inputs=list(map(spec_of, self.plan.inputs)),
             outputs=list(map(spec_of, self.plan.outputs)),
             shapes=self.plan.shapes,
-            copies=self.source.model.graph.copies,
+            copies=extent.most(self.source.model.graph.copies),
+            ranges=ranges_of(self.plan, self.source.model.graph.copies),
+            band=_described(self._band, [x for _, x in kernels.values()]) if self._band else None,
             cut_off=cut_off(self.source.model.graph),
             quantized=self.plan.quantized,
-            launches=[_launch(step, self.choices[step], candidate, gpu) for step, (candidate, _) in kernels.items()],
+            launches=[_launch(step, self.choices[step], x, gpu, self._typical) for step, (x, _) in kernels.items()],
             unapplied=[f"{kernel}: {why}" for why, each in unapplied.items() for kernel in each],
             unapplied_by_reason=unapplied,
             notes=[anonymous(note) for note in (*self.slow, *self.notes, *self._caveats())],
@@ -237,7 +248,7 @@ def _source(choice: Choice) -> str:
     return PREDICTED if choice.status != REUSED else TUNED if choice.own else LOGGED
 
 
-def _launch(step: Step, choice: Choice, kernel: Candidate, gpu: Gpu) -> Launch:
+def _launch(step: Step, choice: Choice, kernel: Candidate, gpu: Gpu, values: Values) -> Launch:
     return Launch(
         name=step.name[:200],
         function=kernel.function,
@@ -245,8 +256,14 @@ def _launch(step: Step, choice: Choice, kernel: Candidate, gpu: Gpu) -> Launch:
         shape=str(kernel.variant.inner),
         dependent=kernel.variant.dependent,
         source=_source(choice),
-        floor_us=float(f"{gpu.floor_us(kernel.variant.outer):.4g}"),
+        floor_us=float(f"{gpu.floor_us(extent.at(kernel.variant.outer, values)):.4g}"),
     )
+
+
+def _described(band: Band, kernels: Sequence[Artifact]) -> manifest.Band:
+    written = [extent.encode(math.prod(x.arguments[-1][0])) for x in kernels]
+    symbols = [list(x.symbols) for x in kernels]
+    return manifest.Band(elements=band.elements, typical=band.typical, symbols=symbols, written=written)
 
 
 def _is_dequantized(choice: Choice) -> bool:

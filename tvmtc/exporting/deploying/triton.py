@@ -5,7 +5,9 @@ from pathlib import Path
 
 from tvmtc.errors import UserError
 from tvmtc.exporting.manifest import Manifest, TensorSpec
+from tvmtc.exporting.shapes import Shapes
 from tvmtc.text import printable
+from tvmtc.workload import extent
 
 _TYPES = {f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _TYPES |= {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
@@ -24,17 +26,17 @@ def files(described: Manifest) -> dict[str, bytes | Path]:
 
 
 def _config(described: Manifest) -> str:
-    """Triton joins requests along the first axis of every tensor, and any number of them may come."""
-    batches = described.batches
-    joins = batches and batches.least == 1 and {*batches.input_rows, *batches.output_rows} == {1}
-    lines = ['backend: "python"', f"max_batch_size: {batches.most if batches and joins else 0}"]
-    for role, specs in (("input", described.inputs), ("output", described.results)):
-        for at, spec in enumerate(specs):
-            sizes = [-1] * len(spec.shape) if role == "output" and spec.name in described.shapes else spec.shape
-            sizes = sizes or [1]  # Triton has no scalars
-            if batches and getattr(batches, f"{role}_rows")[at]:
-                sizes = sizes[1:] if joins else [-1, *sizes[1:]]
-            lines.append(f"{role} {{ {_tensor(spec, sizes)} }}")
+    """Triton joins requests along the first axis of every tensor, if their other sizes are equal."""
+    shapes = Shapes(described)
+    batch, tensors = shapes.copies, [*shapes.inputs, *shapes.outputs]
+    joins = extent.varies(batch) and extent.least(batch) == 1 and all(x.shape[:1] == [batch] for x in tensors)
+    lines = ['backend: "python"', f"max_batch_size: {extent.most(batch) if joins else 0}"]
+    results = [y for y in shapes.outputs if y.name not in described.shapes.values()]
+    for role, specs in (("input", shapes.inputs), ("output", results)):
+        for spec in specs:
+            open_ended = role == "output" and spec.name in described.shapes
+            sizes = [-1 if open_ended or extent.varies(x) else x for x in spec.shape] or [1]  # Triton has no scalars
+            lines.append(f"{role} {{ {_tensor(spec, sizes[joins:])} }}")
     lines += [f"dynamic_batching {{ max_queue_delay_microseconds: {_QUEUE_US} }}"] * bool(joins)
     lines += ["# The model finds the first visible GPU by itself.", "instance_group { count: 1 kind: KIND_MODEL }"]
     return "".join(f"{line}\n" for line in lines)

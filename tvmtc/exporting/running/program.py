@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tvmtc.compat.core import tvm, tvm_ffi
 from tvmtc.compat.machine import DEVICE, RUN, SKIP, rehearse, view
 from tvmtc.exporting.manifest import TensorSpec, Variant
+from tvmtc.exporting.shapes import Fit
 from tvmtc.kernels.common.sizes import round_up
 from tvmtc.toolchain import driver
 
@@ -36,23 +37,31 @@ class Program:
         """The `inputs`, by position, are read where they are. The others have a place in the arena."""
         return [functools.partial(kernel, *(self.tensor(x, arena, inputs) for x in at)) for kernel, at in self.calls]
 
+    def sized(self, kernels: list[functools.partial[object]], fit: Fit) -> list[functools.partial[object]]:
+        """Its kernels, with the sizes that they take after their tensors."""
+        if not (band := self.variant.band):
+            return kernels
+        pairs = zip(kernels, band.symbols, strict=True)
+        return [functools.partial(kernel, *(fit.values[name] for name in names)) for kernel, names in pairs]
+
     def tensor(self, place: Place, arena: Any, inputs: Mapping[int, Any]) -> Any:
-        block, offset, kind = place.block, place.offset, (place.shape, place.dtype)
+        block, offset, shape, dtype = place
         if not isinstance(block, int):
-            return view(block, offset, *kind)
-        return (
-            view(inputs[block], offset, *kind) if block in inputs else view(arena, self.starts[block] + offset, *kind)
-        )
+            return view(block, offset, shape, dtype)
+        if block not in inputs:
+            return view(arena, self.starts[block] + offset, shape, dtype)
+        held = (bytes_of(inputs[block]) - offset) // _element_bytes(dtype)  # fewer, at a smaller shape of a range
+        return view(inputs[block], offset, shape if math.prod(shape) <= held else (held,), dtype)
 
     def stage(self, arena: Any, inputs: Mapping[int, Any], stream: int) -> None:
-        """Queue copies of these inputs into their places, with zeros for the samples that they lack."""
+        """Queue copies of these inputs into their places, with zeros for the samples that a bucket has more."""
         for at, x in inputs.items():
             to, size = arena.data_ptr() + self.starts[at], bytes_of(x)
             if isinstance(x, tvm_ffi.Tensor):
                 driver.call("cuMemcpyDtoDAsync", to, x.data_ptr(), size, stream)
             else:
                 driver.call("cuMemcpyHtoDAsync", to, x.ctypes.data, size, stream)
-            if spare := bytes_of(self.variant.inputs[at]) - size:
+            if not self.variant.band and (spare := bytes_of(self.variant.inputs[at]) - size):
                 driver.call("cuMemsetD8Async", to + size, 0, spare, stream)
 
 
@@ -79,7 +88,7 @@ def _record(machine: Any, variant: Variant, weights: dict[tuple[int, int], Any])
 
     def note(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
         if name in names:
-            calls.append((function, arguments))
+            calls.append((function, [x for x in arguments if not isinstance(x, int)]))
         elif name == "vm.builtin.alloc_tensor" and not before:
             tensors.append(result)  # which keeps any other from getting its address
         return SKIP if name in names or name.startswith("require_gpu") else RUN

@@ -6,7 +6,8 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,22 +34,25 @@ from tvmtc.exporting.running.tensors import (
     require_no_capture,
     stream_handle,
 )
+from tvmtc.exporting.shapes import Fit, Shapes
 from tvmtc.toolchain import driver
 from tvmtc.toolchain.streams import Event, as_guest, is_capturing, when_dropped
+from tvmtc.workload import extent
 from tvmtc.workload.gpu import Gpu
 
 
 class Model:
     """An exported model on the first visible GPU. `manifest` describes its inputs, outputs and kernels.
 
-    `variants` are those of the library that run here, from the smallest batch up.
+    `variants` are those of the library that run here, from the smallest batch or band up.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.manifest: Manifest = manifest.read(path := Path(path))
         gpu, self.variants = buckets.for_this_gpu(self.manifest, path)
         self._using_gpu = functools.partial(_using_gpu, path, self.variants[0].card, gpu)
-        self._plain = not (self.manifest.batches or self.manifest.more_variants)  # then TVM's machine runs it
+        self.shapes = Shapes(self.manifest)
+        self._plain = not (self.shapes.symbols or self.manifest.more_variants)  # then TVM's machine runs it
         self._programs: list[Program] = []
         self._recording = threading.Lock()
         with self._using_gpu():
@@ -62,12 +66,20 @@ class Model:
             zeros = (np.zeros(spec.shape, spec.dtype) for spec in self.manifest.inputs)
             self.bind(*zeros) if self._plain else self.context()
 
+    def output_shapes(self, *shapes: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """By name, for inputs of these shapes. Where a size depends on the data, it is the most that it can be."""
+        if len(shapes) != len(self.shapes.inputs):
+            problem = f"the model has {len(self.shapes.inputs)} input(s), and got {len(shapes)}"
+            raise UserError(problem, "give the shape of each, in their order")
+        found = {y.name: tuple(y.shape) for y in self.shapes.of(shapes).outputs}
+        return {y.name: found[y.name] for y in self.manifest.results}
+
     def context(self) -> Context:
         """Memory and graphs for one more caller. Calls to different contexts run at the same time."""
         with self._using_gpu():
             with self._recording:
                 self._programs = self._programs or record(self._machine, self.variants)
-            return Context(self.manifest, self._programs, self._using_gpu)
+            return Context(self.shapes, self._programs, self._using_gpu)
 
     @functools.cached_property
     def _own_context(self) -> Context:
@@ -103,7 +115,7 @@ class Model:
 
     def bind(self, *inputs: Any) -> "Bound":
         """Fix the tensors, so that the whole model is one CUDA graph. Host arrays are copied to the GPU once."""
-        given = in_order(self.manifest.inputs, inputs)
+        given = in_order(self.shapes.inputs, inputs)
         if not self._plain:
             with self._using_gpu():
                 return self._bind_bucket(given, stream_handle(None, given))
@@ -128,17 +140,17 @@ class Model:
     def _bind_bucket(self, given: list[Any], stream: int) -> "Bound":
         """An input with fewer samples than the bucket is copied before each run."""
         require_no_capture(stream)
-        samples, tensors = borrowed_inputs(self.manifest, given, stream)
+        fit, tensors = borrowed_inputs(self.shapes, given, stream)
         tensors = [tvm.runtime.tensor(x, DEVICE) if isinstance(x, np.ndarray) else x for x in tensors]
-        program = next(program for program in self._programs if program.variant.copies >= samples)
-        whole = {at: x for at, x in enumerate(tensors) if bytes_of(x) == bytes_of(program.variant.inputs[at])}
+        variant = (program := self._programs[fit.among(self.variants)]).variant
+        whole = {at: x for at, x in enumerate(tensors) if variant.band or bytes_of(x) == bytes_of(variant.inputs[at])}
         arena = tvm.runtime.empty([program.starts[-1]], "uint8", DEVICE)
-        results = zip(program.outputs, buckets.outputs_of(self.manifest, samples), strict=True)
-        outputs = [view(program.tensor(y, arena, whole), 0, spec.shape, spec.dtype) for y, spec in results]
+        places = zip(program.outputs, fit.outputs, strict=True)
+        outputs = [view(program.tensor(y, arena, whole), 0, spec.shape, spec.dtype) for y, spec in places]
         named = {spec.name: x for spec, x in zip(self.manifest.inputs, tensors, strict=True)}
         stage = functools.partial(program.stage, arena, {at: x for at, x in enumerate(tensors) if at not in whole})
-        kernels = program.kernels(arena, whole)
-        return Bound(self, program.variant, named, named_outputs(self.manifest, outputs), kernels, stream, stage)
+        kernels, results = program.sized(program.kernels(arena, whole), fit), named_outputs(self.manifest, outputs)
+        return Bound(self, _at(variant, fit), named, results, kernels, stream, stage)
 
     def _placed(self, given: list[Any], stream: int) -> list[Any]:
         require_no_capture(stream)
@@ -163,7 +175,7 @@ class Bound:
     ) -> None:
         """`stage` queues any copies that the kernels need first."""
         self.model, self.inputs, self.outputs, self._stage = model, inputs, outputs, stage
-        self.launches, self.kernels = variant.launches, kernels  # one for each
+        self.launches, self.kernels, self._band = variant.launches, kernels, variant.band  # a kernel for each launch
         when_dropped(self, vars(self).clear)  # copies of host arrays go back to the driver
         self.launch(stream)
         driver.call("cuStreamSynchronize", stream)
@@ -185,10 +197,11 @@ class Bound:
 
     def results(self) -> Iterator[np.ndarray]:
         """Run the kernels one at a time, and copy each result to the host before a later one reuses its memory."""
-        for kernel in self.kernels:
+        for at, kernel in enumerate(self.kernels):
+            y = [x for x in kernel.args if not isinstance(x, int)][-1]
             with as_guest(), tvm_ffi.use_raw_stream(DEVICE, 0):
                 kernel()
-                result = kernel.args[-1].numpy()
+                result = (y._create_view([self._band.written[at]]) if self._band else y).numpy()
             yield result
 
     def _replay(self, stream: int) -> None:
@@ -214,6 +227,15 @@ class Bound:
         return bench(self._replay, self.kernels, batch, runs)
 
 
+def _at(variant: Variant, fit: Fit) -> Variant:
+    """With numbers for its sizes. The floors of a band's launches are those of its typical shape."""
+    if not (band := variant.band):
+        return variant
+    launches = [x if fit.values == band.typical else replace(x, floor_us=None) for x in variant.launches]
+    written = [extent.at(extent.decode(size), fit.values) for size in band.written]
+    return replace(variant, launches=launches, band=replace(band, written=written))
+
+
 @contextlib.contextmanager
 def _using_gpu(path: Path, card: str, gpu: Gpu) -> Iterator[None]:
     """What the driver refuses becomes a UserError. TVM tells of it only in words."""
@@ -223,7 +245,7 @@ def _using_gpu(path: Path, card: str, gpu: Gpu) -> Iterator[None]:
     except (RuntimeError, driver.DriverError) as error:
         if "out of memory" in str(error).lower().replace("_", " "):
             problem = "the model does not fit the GPU's free memory"
-            fix = "export it with a smaller --batch, or make fewer contexts"
+            fix = "export it with a smaller --batch or range, or make fewer contexts"
         elif needed := re.search(r"dynamic shared memory size to (\d+)", str(error)):
             problem = (
                 f"{path} was exported for the {card}, and needs {int(needed[1]):,} bytes of "

@@ -10,7 +10,7 @@ from tvmtc.compat.core import tvm, tvm_ffi
 from tvmtc.compat.machine import DEVICE
 from tvmtc.errors import UserError, brief
 from tvmtc.exporting.manifest import Manifest, TensorSpec
-from tvmtc.exporting.running import buckets
+from tvmtc.exporting.shapes import Fit, Shapes, spelt
 from tvmtc.text import printable
 from tvmtc.toolchain.streams import Event, as_guest, is_capturing
 from tvmtc.workload.conv import by
@@ -73,7 +73,7 @@ def is_on_host(x: Any) -> bool:
 
 def in_order(specs: list[TensorSpec], inputs: tuple[Any, ...], role: str = "input") -> list[Any]:
     def refusal(problem: str) -> UserError:
-        wanted = ", ".join(f"{printable(spec.name)} ({by(spec.shape)} {spec.dtype})" for spec in specs)
+        wanted = ", ".join(f"{printable(spec.name)} ({spelt(spec.shape)} {spec.dtype})" for spec in specs)
         return UserError(problem, f"give {wanted}")
 
     names = [spec.name for spec in specs]
@@ -108,20 +108,19 @@ def require_no_capture(stream: int) -> None:
         raise UserError("this stream is being captured", "bind the model first, and capture `bound.launch(stream)`")
 
 
-def borrowed_inputs(manifest: Manifest, given: list[Any], stream: int) -> tuple[int, list[Any]]:
-    """How many samples they hold, and each as a contiguous NumPy array or GPU tensor."""
-    labels = [f"the input '{printable(spec.name)}'" for spec in manifest.inputs]
+def borrowed_inputs(shapes: Shapes, given: list[Any], stream: int) -> tuple[Fit, list[Any]]:
+    """Each as a contiguous NumPy array or GPU tensor."""
+    labels = [f"the input '{printable(spec.name)}'" for spec in shapes.inputs]
     tensors = [_borrowed(label, x, stream) for label, x in zip(labels, given, strict=True)]
-    for at, (spec, x) in enumerate(zip(manifest.inputs, tensors, strict=True)):
+    for at, (spec, x) in enumerate(zip(shapes.inputs, tensors, strict=True)):
         if str(x.dtype) != spec.dtype:
-            fix = f"give {buckets.accepted(manifest)[at]} {spec.dtype}, as it was exported"
-            raise UserError(f"{labels[at]} is {by(x.shape)} {x.dtype}", fix)
-    return buckets.samples_in(manifest, [x.shape for x in tensors]), tensors
+            raise shapes.refusal(at, f"{by(x.shape)} {x.dtype}")
+    return shapes.of([x.shape for x in tensors]), tensors
 
 
-def borrowed_outputs(manifest: Manifest, samples: int, out: Any, stream: int) -> dict[str, Any]:
-    """`out` is a tensor, a sequence or a mapping. An output whose size varies needs room for its largest."""
-    specs = [spec for spec in buckets.outputs_of(manifest, samples) if spec.name not in manifest.shapes.values()]
+def borrowed_outputs(manifest: Manifest, fit: Fit, out: Any, stream: int) -> dict[str, Any]:
+    """`out` is a tensor, a sequence or a mapping. An output whose size depends on the data needs room for its most."""
+    specs = [spec for spec in fit.outputs if spec.name not in manifest.shapes.values()]
     given, tensors = in_order(specs, tuple(out) if isinstance(out, list | tuple) else (out,), "output"), {}
     for spec, y in zip(specs, given, strict=True):
         label, fix = f"the output '{printable(spec.name)}'", f"give {by(spec.shape)} {spec.dtype} on the GPU"

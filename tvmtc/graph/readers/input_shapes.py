@@ -1,7 +1,7 @@
 """Settle the shapes of a model's inputs from the file, --input-shape and --batch."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvmtc.errors import UserError
@@ -40,7 +40,7 @@ def pin(
         if len(sizes or ()) > limits.RANK:
             problem = f"its input '{printable(name)}' has {len(sizes or ())} axes, and the limit is {limits.RANK}"
             raise UserError(problem, "merge some of its axes")
-    given = extent.at(_parse_all(texts, {**declared, **dict.fromkeys(sorted(inner))}), narrowed)
+    given = extent.at(parse_all(texts, {**declared, **dict.fromkeys(sorted(inner))}), narrowed)
     within = {name: given.pop(name) for name in inner if name in given}
     symbols = {
         symbol: size
@@ -106,22 +106,31 @@ def _describe(sizes: Sequence[int | str]) -> str:
     return "[" + ", ".join(printable(str(size)) or "?" for size in sizes) + "]"
 
 
-def _parse_all(texts: Sequence[str], declared: Mapping[str, Declared]) -> dict[str, Shape]:
+def beside(texts: Sequence[str], inputs: Collection[str]) -> list[str]:
+    """What they say of other tensors than these."""
+    labels = {"", *inputs, *map(without_signature, inputs)}
+    return [item for item in _items(texts) if item.rpartition("=")[0].strip() not in labels]
+
+
+def _items(texts: Sequence[str]) -> list[str]:
+    """In "a=1,3,b=1,4" a comma starts another input only where a name follows it."""
+    return [item for text in texts for item in re.split(r",(?=[^,=]*=)", text)]
+
+
+def parse_all(texts: Sequence[str], declared: Mapping[str, Declared]) -> dict[str, Shape]:
     given: dict[str, Shape] = {}
-    for text in texts:
-        # In "a=1,3,b=1,4" a comma starts another input only where a name follows it.
-        for item in re.split(r",(?=[^,=]*=)", text):
-            label, _, sizes = item.rpartition("=")
-            name = _input_called(label.strip(), declared)
-            shape = _parse_sizes(sizes, item, list(declared).index(name))
-            if name in given:
-                raise UserError(f"--input-shape gives '{printable(name)}' twice", "give each input once")
-            if (expected := declared[name]) is not None and len(expected) != len(shape):
-                raise UserError(
-                    f"--input-shape gives {len(shape)} sizes for '{printable(name)}', which is {_describe(expected)}",
-                    f"give {len(expected)} sizes, in that order",
-                )
-            given[name] = shape
+    for item in _items(texts):
+        label, _, sizes = item.rpartition("=")
+        name = _input_called(label.strip(), declared)
+        shape = _parse_sizes(sizes, item, list(declared).index(name))
+        if name in given:
+            raise UserError(f"--input-shape gives '{printable(name)}' twice", "give each input once")
+        if (expected := declared[name]) is not None and len(expected) != len(shape):
+            raise UserError(
+                f"--input-shape gives {len(shape)} sizes for '{printable(name)}', which is {_describe(expected)}",
+                f"give {len(expected)} sizes, in that order",
+            )
+        given[name] = shape
     return given
 
 

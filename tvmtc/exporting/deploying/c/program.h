@@ -17,15 +17,22 @@ struct Place {
   DLDataType dtype;
 };
 
+struct Call {
+  ffi::Function kernel;
+  std::vector<Place> places;
+  std::vector<size_t> symbols;  // whose values follow its tensors
+};
+
 struct Program {
-  int samples;
-  std::vector<std::pair<ffi::Function, std::vector<Place>>> calls;
+  bool ranged;   // its kernels take their sizes at run time
+  int64_t most;  // that it serves: elements of all inputs if it is ranged, and else samples
+  std::vector<Call> calls;
   std::vector<Place> inputs, outputs;
   size_t bytes = 0;  // of an arena
 
   // On TVM's current stream.
-  void launch(char* weights, char* arena, const Gpu& gpu) const {
-    for (const auto& [kernel, places] : calls) {
+  void launch(char* weights, char* arena, const Values& values, const Gpu& gpu) const {
+    for (const auto& [kernel, places, symbols] : calls) {
       std::vector<ffi::Shape> strides;
       std::vector<DLTensor> tensors;
       for (const Place& x : places) {
@@ -40,6 +47,7 @@ struct Program {
       }
       std::vector<ffi::AnyView> arguments;
       for (DLTensor& tensor : tensors) arguments.push_back(&tensor);
+      for (size_t symbol : symbols) arguments.push_back(values.at(symbol));
       ffi::Any nothing;
       kernel.CallPacked(arguments.data(), arguments.size(), &nothing);
     }
@@ -55,14 +63,16 @@ class Recorder {
     method(machine_, "vm_initialization")(int(kDLCPU), 0, NAIVE_ALLOCATOR);
   }
 
-  Program record(const ffi::Any& variant) {
+  Program record(const ffi::Any& variant, const std::vector<Symbol>& symbols) {
     std::vector<ffi::Tensor> inputs;
-    for (const ffi::Any& each : list(variant, "inputs")) {
-      Spec spec(each, 0, 0);
-      inputs.push_back(ffi::Tensor::FromNDAlloc(OnHost(), ffi::Shape(spec.most), spec.type(), {kDLCPU, 0}));
+    for (const ffi::Any& spec : list(variant, "inputs")) {
+      DLDataType dtype = ffi::StringToDLDataType(text(spec, "dtype"));
+      inputs.push_back(ffi::Tensor::FromNDAlloc(OnHost(), ffi::Shape(shape_of(spec)), dtype, {kDLCPU, 0}));
     }
     Rehearsal seen = rehearse(variant, inputs);
-    Program program{field(variant, "copies").cast<int>()};
+    ffi::Any band = field(variant, "band");
+    bool ranged = band != nullptr;
+    Program program{ranged, (ranged ? field(band, "elements") : field(variant, "copies")).cast<int64_t>()};
     std::map<char*, Block> blocks;
     for (const ffi::Tensor& x : seen.memory)
       blocks[address(x)].bytes = std::max(blocks[address(x)].bytes, ffi::GetDataSize(x));
@@ -72,7 +82,11 @@ class Recorder {
       for (const ffi::Tensor& x : tensors) found.push_back(place(x, blocks));
       return found;
     };
-    for (const auto& [kernel, arguments] : seen.calls) program.calls.emplace_back(kernel, places(arguments));
+    for (const auto& [kernel, arguments] : seen.calls) {
+      List names = ranged ? list(band, "symbols")[program.calls.size()].cast<List>() : List();
+      Call& call = program.calls.emplace_back(Call{kernel, places(arguments)});
+      for (const ffi::Any& name : names) call.symbols.push_back(position(symbols, name.cast<ffi::String>()));
+    }
     program.inputs = places(inputs), program.outputs = places(seen.outputs);
     return program;
   }
@@ -116,7 +130,8 @@ class Recorder {
       std::string name = call[1].cast<ffi::String>();
       if (kernels.count(name)) {
         seen.calls.push_back({call[0].cast<ffi::Function>(), {}});
-        for (int at = 4; at < call.size(); at++) seen.calls.back().second.push_back(call[at].cast<ffi::Tensor>());
+        for (int at = 4; at < call.size(); at++)
+          if (!call[at].as<int64_t>()) seen.calls.back().second.push_back(call[at].cast<ffi::Tensor>());
       } else if (name == "vm.builtin.alloc_tensor" && !call[2].cast<bool>()) {
         seen.memory.push_back(call[3].cast<ffi::Tensor>());
       }

@@ -1,4 +1,5 @@
 // Models and contexts. As in context.py, a call copies its tensors in, replays a graph and copies out.
+#include <list>
 #include <mutex>
 
 #include "library.h"
@@ -9,9 +10,16 @@ namespace {
 
 std::recursive_mutex loading;  // TVM's loading and unloading of modules and kernels is not safe in threads
 thread_local std::string last_error;
+constexpr size_t MOST_GRAPHS = 128;  // of a range's shapes; the one that was used longest ago makes room
 
 void require(bool condition, const char* message) {
   if (!condition) throw Failure{TVMTC_INVALID_ARGUMENT, message};
+}
+
+void require_tensors(const tvmtc_model_info& info, bool condition) {
+  if (!condition)
+    throw Failure{TVMTC_INVALID_ARGUMENT, "the model has " + std::to_string(info.input_count) + " input(s) and " +
+                                              std::to_string(info.output_count) + " output(s)"};
 }
 
 template <class Body>
@@ -39,14 +47,14 @@ struct Model {
   std::shared_ptr<Gpu> gpu;
   Description description;
   std::shared_ptr<ffi::Module> library;
-  std::vector<Program> programs;  // from the smallest batch up
+  std::vector<Program> programs;  // from the smallest batch or band up
   Memory weights;
   bool loaded = false;  // its kernels have run once
 
   Model(std::shared_ptr<Gpu> on, const File& file, const std::vector<ffi::Any>& variants)
       : gpu(on), description(file.manifest, variants[0]), library(file.module()) {
     Recorder recorder(*library);
-    for (const ffi::Any& variant : variants) programs.push_back(recorder.record(variant));
+    for (const ffi::Any& variant : variants) programs.push_back(recorder.record(variant, description.symbols));
     weights = recorder.upload_weights();
   }
 };
@@ -82,6 +90,12 @@ Graph capture(CUstream stream, const Body& body) {
   return Graph(executable);
 }
 
+struct Captured {
+  const Program* program;
+  Values values;
+  Graph graph;
+};
+
 }  // namespace
 }  // namespace tvmtc
 
@@ -94,57 +108,61 @@ struct tvmtc_model {
 struct tvmtc_context {
   std::shared_ptr<Model> model;
   Memory arena;
-  std::vector<Graph> graphs;            // one for each program
-  Owned<CUevent, cuEventDestroy> last;  // the end of the last call
-  std::vector<size_t> bytes;            // of this call's inputs and outputs
+  Owned<CUstream, cuStreamDestroy> own;  // graphs are captured on it
+  std::list<Captured> graphs;            // the last that was used comes first
+  Owned<CUevent, cuEventDestroy> last;   // the end of the last call
+  Values values;                         // of this call
+  std::vector<size_t> bytes;             // of its inputs and outputs
   std::mutex turn;
 
-  explicit tvmtc_context(std::shared_ptr<Model> of) : model(of) {
+  explicit tvmtc_context(std::shared_ptr<Model> of) : model(of), values(of->description.least) {
     size_t most = 0;
     for (const Program& program : model->programs) most = std::max(most, program.bytes);
     arena = allocate(most);
-    bytes.resize(model->description.inputs.size() + model->description.outputs.size());
+    bytes.resize(model->description.info.input_count + model->description.info.output_count);
     CUevent event;
     DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
     last.reset(event);
     CUstream stream;
     DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-    Owned<CUstream, cuStreamDestroy> owner(stream);
-    Guest guest(*model->gpu, stream);
+    own.reset(stream);
     std::lock_guard lock(loading);
     for (const Program& program : model->programs) {
-      auto launch = [&] { program.launch(model->weights.get(), arena.get(), *model->gpu); };
       if (!model->loaded) {
         DRIVER(cuMemsetD8Async, CUdeviceptr(arena.get()), 0, program.bytes, stream);
-        launch();
+        launch(program);
         DRIVER(cuStreamSynchronize, stream);
       }
-      graphs.push_back(capture(stream, launch));
+      if (!program.ranged) graph_of(program);
     }
     model->loaded = true;
   }
 
   void run(const tvmtc_tensor* inputs, const tvmtc_tensor* outputs, CUstream stream) {
-    const tvmtc_model_info& info = model->description.info;
+    const Description& described = model->description;
+    const tvmtc_model_info& info = described.info;
     CUstreamCaptureStatus capturing;
     DRIVER(cuStreamIsCapturing, stream, &capturing);
     require(capturing == CU_STREAM_CAPTURE_STATUS_NONE, "this stream is being captured");
     std::lock_guard lock(turn);
-    int samples = model->description.samples_in(inputs), bucket = 0;
+    described.solve(inputs, values);
     bool on_host = false;
-    for (int at = 0; at < info.input_count; at++) {
-      bytes[at] = checked(inputs[at], info.inputs[at], samples, "input", *model->gpu);
-      on_host |= inputs[at].on_host != 0;
+    int64_t elements = 0;
+    for (int at = 0; at < info.input_count + info.output_count; at++) {
+      bool input = at < info.input_count;
+      const tvmtc_tensor& x = input ? inputs[at] : outputs[at - info.input_count];
+      if (!input && !x.data) continue;
+      size_t count = described.checked(x, at, values);
+      described.require_data(x, at, *model->gpu);
+      bytes[at] = count * described.tensors[at].element_bytes;
+      elements += input * count, on_host |= x.on_host != 0;
     }
-    for (int at = 0; at < info.output_count; at++) {
-      if (!outputs[at].data) continue;
-      bytes[info.input_count + at] = checked(outputs[at], info.outputs[at], samples, "output", *model->gpu);
-      on_host |= outputs[at].on_host != 0;
-    }
-    while (model->programs[bucket].samples < samples) bucket++;
+    const Program* program = model->programs.data();
+    while (program->most < (program->ranged ? elements : described.copies.at(values))) program++;
+    CUgraphExec graph = graph_of(*program);
     DRIVER(cuStreamWaitEvent, stream, last.get(), 0);
     try {
-      queue(bucket, inputs, outputs, stream);
+      queue(*program, graph, inputs, outputs, stream);
     } catch (...) {
       cuEventRecord(last.get(), stream);
       throw;
@@ -158,16 +176,34 @@ struct tvmtc_context {
     return CUdeviceptr((x.weight ? model->weights : arena).get() + x.offset);
   }
 
-  void queue(int bucket, const tvmtc_tensor* x, const tvmtc_tensor* y, CUstream stream) const {
+  void launch(const Program& program) const {
+    Guest guest(*model->gpu, own.get());
+    program.launch(model->weights.get(), arena.get(), values, *model->gpu);
+  }
+
+  CUgraphExec graph_of(const Program& program) {
+    auto serves = [&](const Captured& x) { return x.program == &program && (!program.ranged || x.values == values); };
+    if (auto known = std::find_if(graphs.begin(), graphs.end(), serves); known != graphs.end()) {
+      graphs.splice(graphs.begin(), graphs, known);
+    } else {
+      if (program.ranged && graphs.size() == MOST_GRAPHS) graphs.pop_back();
+      graphs.push_front({&program, values, capture(own.get(), [&] { launch(program); })});
+    }
+    return graphs.front().graph.get();
+  }
+
+  void queue(const Program& program, CUgraphExec graph, const tvmtc_tensor* x, const tvmtc_tensor* y,
+             CUstream stream) const {
     const size_t* size = bytes.data();
-    for (const Place& place : model->programs[bucket].inputs) {
+    for (const Place& place : program.inputs) {
       if (x->on_host) DRIVER(cuMemcpyHtoDAsync, address(place), x->data, *size, stream);
       else DRIVER(cuMemcpyDtoDAsync, address(place), CUdeviceptr(x->data), *size, stream);
-      if (*size < place.bytes) DRIVER(cuMemsetD8Async, address(place) + *size, 0, place.bytes - *size, stream);
+      if (!program.ranged && *size < place.bytes)
+        DRIVER(cuMemsetD8Async, address(place) + *size, 0, place.bytes - *size, stream);
       x++, size++;
     }
-    DRIVER(cuGraphLaunch, graphs[bucket].get(), stream);
-    for (const Place& place : model->programs[bucket].outputs) {
+    DRIVER(cuGraphLaunch, graph, stream);
+    for (const Place& place : program.outputs) {
       if (y->data && y->on_host) DRIVER(cuMemcpyDtoHAsync, y->data, address(place), *size, stream);
       else if (y->data) DRIVER(cuMemcpyDtoDAsync, CUdeviceptr(y->data), address(place), *size, stream);
       y++, size++;
@@ -189,6 +225,21 @@ const tvmtc_model_info* tvmtc_model_describe(const tvmtc_model* model) {
   return model ? &model->shared->description.info : nullptr;
 }
 
+tvmtc_status tvmtc_model_output_shape(const tvmtc_model* model, const tvmtc_tensor* inputs, int input_count, int output,
+                                      int64_t* shape) {
+  return reporting([&] {
+    require(model && (inputs || !input_count) && shape, "the model, the inputs and the shape must not be null");
+    const Description& described = model->shared->description;
+    const tvmtc_model_info& info = described.info;
+    require_tensors(info, input_count == info.input_count && 0 <= output && output < info.output_count);
+    Values values;
+    described.solve(inputs, values);
+    for (int at = 0; at < input_count; at++) described.checked(inputs[at], at, values);
+    for (int axis = 0; axis < info.outputs[output].rank; axis++)
+      shape[axis] = described.size(input_count + output, axis, values);
+  });
+}
+
 void tvmtc_model_free(tvmtc_model* model) { delete model; }
 
 tvmtc_status tvmtc_context_create(const tvmtc_model* model, tvmtc_context** context) {
@@ -205,9 +256,7 @@ tvmtc_status tvmtc_context_run(tvmtc_context* context, const tvmtc_tensor* input
   return reporting([&] {
     require(context && (inputs || !input_count) && outputs, "the context and the tensors must not be null");
     const tvmtc_model_info& info = context->model->description.info;
-    if (input_count != info.input_count || output_count != info.output_count)
-      throw Failure{TVMTC_INVALID_ARGUMENT, "the model has " + std::to_string(info.input_count) + " input(s) and " +
-                                                std::to_string(info.output_count) + " output(s)"};
+    require_tensors(info, input_count == info.input_count && output_count == info.output_count);
     Guest guest(*context->model->gpu);
     context->run(inputs, outputs, static_cast<CUstream>(stream));
   });

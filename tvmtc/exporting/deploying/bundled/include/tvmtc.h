@@ -28,12 +28,13 @@ typedef struct {
   const char* dtype; /* as NumPy names it: "float32", "float16", "uint8" */
   size_t element_bytes;
   int rank;
-  const int64_t *min_shape, *max_shape; /* at the smallest batch and at the largest */
-  int64_t rows_per_sample;              /* shape[0] is the batch times this; 0 if the shape is fixed */
-  /* -1, unless this is an output whose size depends on the data. Then give it room for max_shape. Its elements come
-     first, and the int64 output with this index has its true shape. A negative length there says that the data
+  const int64_t *min_shape, *max_shape; /* at the smallest shape of the model's range, and the most of each */
+  int64_t rows_per_sample;              /* shape[0] is the batch times this; 0 if it does not follow the batch */
+  /* -1, unless this is an output whose size depends on the data. Then its shape here is only its room. Its elements
+     come first, and the int64 output with this index has its true shape. A negative length there says that the data
      passed a bound of the export. */
   int shape_output;
+  const int64_t* shape_step; /* each size of an input is a multiple of this */
 } tvmtc_tensor_info;
 
 typedef struct {
@@ -60,14 +61,18 @@ const char* tvmtc_last_error(void);
 tvmtc_status tvmtc_model_load(const char* path, int device, tvmtc_model** model);
 /* It is valid until the model is freed. */
 const tvmtc_model_info* tvmtc_model_describe(const tvmtc_model* model);
+/* Write the shape of an output, `rank` numbers, for inputs of these shapes and types. Their data is not needed. */
+tvmtc_status tvmtc_model_output_shape(const tvmtc_model* model, const tvmtc_tensor* inputs, int input_count, int output,
+                                      int64_t* shape);
 /* Its contexts go on working. NULL is ignored. */
 void tvmtc_model_free(tvmtc_model* model);
 
-/* It takes all the memory and makes all the graphs that any call will need. The weights stay the model's. */
+/* It takes the memory that the largest call will need. The weights stay the model's. */
 tvmtc_status tvmtc_context_create(const tvmtc_model* model, tvmtc_context** context);
 /* Queue one run on `stream`, a cudaStream_t or CUstream that is not being captured. The tensors are in the order of
-   tvmtc_model_info. It allocates nothing, and waits only if a tensor is on the host. Keep the others' memory until
-   the stream gets there. Calls to one context run in turn, on whichever threads and streams. */
+   tvmtc_model_info. It waits only if a tensor is on the host. Keep the others' memory until the stream gets there.
+   A new image size makes a CUDA graph, of which a context keeps the last 128; any other call allocates nothing.
+   Calls to one context run in turn, on whichever threads and streams. */
 tvmtc_status tvmtc_context_run(tvmtc_context* context, const tvmtc_tensor* inputs, int input_count,
                                const tvmtc_tensor* outputs, int output_count, void* stream);
 /* It waits for the context's work. NULL is ignored. */
