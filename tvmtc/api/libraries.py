@@ -21,6 +21,7 @@ from tvmtc.api.arguments import (
 from tvmtc.api.runs import folder_of
 from tvmtc.exporting.building import run as exporting
 from tvmtc.exporting.manifest import Manifest
+from tvmtc.graph.batches import has_other_ranges
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.load import load_model, traced
 from tvmtc.graph.readers.recipe import network_of
@@ -62,7 +63,7 @@ def export(
     if isinstance(input_formats, Mapping):
         input_formats = [f"{name}={text}" for name, text in input_formats.items()]
     options = exporting.Options(
-        model=None if model is None else _given(model, example_inputs),
+        model=None if model is None else _given(model, example_inputs, shape_texts(input_shapes)),
         targets=texts(target or ()),
         host=host,
         batch=batch_text(batch),
@@ -77,15 +78,15 @@ def export(
         dependent_launch=dependent_launch,
         jobs=jobs,
     )
-    given = _given(source, example_inputs if model is None else None)
+    given = _given(source, example_inputs if model is None else None, options.input_shapes)
     manifest = exporting.export(given, Path(out), options, progress or (lambda stage: None))
     warn(f"not applied: {line}" for line in manifest.unapplied_in_brief())
     return manifest
 
 
-def _given(source: File | Report | Code, example_inputs: Any) -> Path | Network:
-    if is_from_pytorch(source, example_inputs):
-        return load_model(traced(source, example_inputs))
+def _given(source: File | Report | Code, example_inputs: Any, input_shapes: Sequence[str]) -> Path | Network:
+    if is_from_pytorch(source, example_inputs):  # for a range, a module must be traced with dynamic axes
+        return load_model(traced(source, example_inputs, None, input_shapes if has_other_ranges(input_shapes) else ()))
     return folder_of(source) if is_file_name(source) or isinstance(source, Report) else network_of(source)
 
 

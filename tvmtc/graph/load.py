@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tvmtc.errors import UserError
-from tvmtc.graph.batches import Batch, settle
+from tvmtc.graph.batches import Batch, has_other_ranges, of_one_sample, settle
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.digest import digest_of
 from tvmtc.graph.ir import Graph, explain
@@ -103,7 +103,7 @@ def traced(model: object, example_inputs: object, batch: Batch = None, input_sha
     """Of an nn.Module or an ExportedProgram."""
     from tvmtc.graph.readers.fx.modules import saved
 
-    name, content = saved(model, example_inputs)
+    name, content = saved(model, example_inputs, of_one_sample(input_shapes) if has_other_ranges(input_shapes) else ())
     return Origin(Path(f"{name}.pt2"), batch, tuple(input_shapes), content=content)
 
 

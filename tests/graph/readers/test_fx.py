@@ -142,6 +142,37 @@ def test_operators_agree_with_pytorch(case):
     assert_agrees(tvmtc.tasks(module, example_inputs=image()).graph, module, image())
 
 
+def of_sizes(x):
+    small, tokens = F.max_pool2d(x, 3, 2, 1, ceil_mode=True).relu_(), x.flatten(2).mT
+    joined = torch.cat([x, F.interpolate(x[..., ::2], scale_factor=(1, 2))], 1)
+    scaled = x.roll(1, 2) / x.shape[2] ** 0.5 + torch.arange(x.shape[3]) / x.shape[3]
+    return F.interpolate(small, x.shape[2:], mode="bilinear"), joined, scaled, tokens.var(1), F.group_norm(x, 2)
+
+
+def test_a_module_over_a_range():
+    module = After(of_sizes).eval()
+    model = tvmtc.tasks(module, example_inputs=image(), input_shapes="2,3,4..11,5..15")
+    assert [(x.least, x.most, x.step) for x in model.symbols] == [(4, 11, 1), (6, 14, 2)]
+    planned = plan(model)
+    for x in (torch.randn(2, 3, *size) for size in ((4, 6), (11, 14), (7, 10))):
+        for ours, theirs in zip(on_cpu.run(planned, {"x": x.numpy()}).values(), module(x), strict=True):
+            np.testing.assert_allclose(ours, theirs.detach().numpy(), 0.01, 0.01, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x * 2 if x.shape[2] % 5 == 1 else x, "trace it the same way"),
+        (lambda x: x * 2 if x.shape[2] < 9 else x, "exported for 2 to 8"),
+        (lambda x: x * len(x[0, 0]), "cannot export After for that range"),
+        (lambda x: [x[:, :2].relu_(), x], "writes into a part"),
+    ],
+)
+def test_what_holds_for_a_part_of_the_range_is_refused(function, message):
+    with pytest.raises(tvmtc.UserError, match=message):
+        plan(tvmtc.tasks(After(function), example_inputs=image(), input_shapes="2,3,4..11,8"))
+
+
 def saved(path, module, **options):
     torch.export.save(torch.export.export(module.eval(), (image(),), **options), path)
     return path

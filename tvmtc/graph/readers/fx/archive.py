@@ -35,8 +35,8 @@ _OPERATORS = "add sub mul truediv floordiv mod neg pos eq ne lt le gt ge and_ or
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
-    **{"torch.sym_max": max, "torch.sym_min": min, "torch.sym_float": float, "torch.sym_int": int},
-    **{"torch.sym_not": operator.not_, "torch._sym_sqrt": math.sqrt, "_operator.pow": math.pow},
+    **{f"torch.{name}": getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "sym_int", "sym_not")},
+    **{"torch._sym_sqrt": torch._sym_sqrt, "_operator.pow": lambda a, b: torch.sym_float(a) ** b},
     "torch.ops.aten.sym_size.int": lambda x, axis: x.shape[axis],
     "torch.ops.aten.sym_numel.default": lambda x: x.numel(),
 }
@@ -68,6 +68,7 @@ class Archive:
             raise UserError(f"it has format {int(version)}; this tvmtc reads {_SCHEMA}", "upgrade tvmtc")
         self._graph, signature = (program["graph_module"][key] for key in ("graph", "signature"))
         self.ranges = {name: (x["min_val"], x["max_val"]) for name, x in program["range_constraints"].items()}
+        self.guards: list[str] = program.get("guards_code") or []  # what else its sizes must meet, as Python
         limits.require_at_most(limits.NODES, len(self._graph["nodes"]), "nodes")
         self.inputs, self.weights = list[str](), dict[str, Callable[[], torch.Tensor]]()
         stored: dict[str, tuple[str, Any]] = {}

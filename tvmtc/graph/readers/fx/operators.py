@@ -18,7 +18,8 @@ from tvmtc.graph.readers.fx import images
 from tvmtc.graph.readers.fx.tensors import Result
 from tvmtc.graph.readers.spelling import by_code
 from tvmtc.workload import expression
-from tvmtc.workload.expression import COMPUTED_IN, Scalar, apply, clip, where
+from tvmtc.workload.expression import COMPUTED_IN, Scalar, apply, clip, number, where
+from tvmtc.workload.extent import varies
 
 Operand = Node | float
 #: The element-wise functions that other formats have too, by their keys in FUNCTIONS.
@@ -92,8 +93,8 @@ def _require_eval(training: bool) -> None:
         raise Unreadable("it is in training mode")
 
 
-def _filled(y: Result, value: float = 0) -> Node:
-    return views.broadcast(constant(value, y.dtype), shape=y.shape)
+def _filled(y: Result, value: Operand = 0) -> Node:
+    return views.broadcast(value if isinstance(value, Node) else constant(value, y.dtype), shape=y.shape)
 
 
 def _expanded(y: Result, x: Node, *_: Any) -> Node:
@@ -166,6 +167,8 @@ def _reduction(function: str, y: Result, x: Node, axes: Any = None, *_: Any) -> 
 
 def _variance(y: Result, x: Node, axes: Any, correction: float | None, keep: bool) -> Node:
     count, biased = x.size // math.prod(y.shape), _reduction("variance", y, x, axes)
+    if correction != 0 and varies(count):
+        return compute(lambda v: v * count / (number(count) - (correction or 1)), biased)
     return biased if correction == 0 else binary("multiply", biased, count / (count - (correction or 1)))
 
 
@@ -189,7 +192,8 @@ def _softmax(logarithm: bool, y: Result, x: Node, axis: int, _: Any) -> Node:
 
 
 def _slice(y: Result, x: Node, axis: int, start: int | None, end: int | None, step: int) -> Node:
-    return x if y.shape == x.shape else views.sliced(x, slices={axis: slice(start, end, step)})
+    part = views.sliced(x, slices={axis: slice(start, end, step)})
+    return x if part.shape == x.shape else part
 
 
 def _select(y: Result, x: Node, axis: int, at: int) -> Node:
@@ -207,6 +211,10 @@ def _index(y: Result, x: Node, indices: Sequence[Node | None]) -> Node:
         within = compute(composites.remainder, each, constant(size))
         positions = binary("add", binary("multiply", positions, size), within)
     return views.gather(views.shaped(x, *x.shape[:first], -1, *x.shape[last + 1 :]), positions, axis=first)
+
+
+def _steps(y: Result, start: float, end: float, step: float = 1, *_: Any) -> Node:
+    return _elementwise(lambda at, first, each: first + at * each, y, views.counting(y.shape[0]), start, step)
 
 
 def _concatenate(y: Result, parts: Sequence[Node], axis: int) -> Node:
@@ -290,3 +298,11 @@ for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
         f"upsample_{_linear_name}{_rank}d.vec": lambda y, x, _, *rest: images.resized("linear", y, x, *rest),
     }
 SPELLINGS = by_code(_TABLE)
+#: These give constants, which PyTorch works out itself, unless a size varies.
+OF_SIZES: dict[str, Callable[..., Any]] = {
+    "arange.default": lambda y, end, *_: _steps(y, 0, end),
+    "arange.start": lambda y, start, end, *_: _steps(y, start, end),
+    "arange.start_step": _steps,
+    "fmod": partial(_elementwise, partial(composites.remainder, floored=False)),
+    "scalar_tensor": lambda y, value, *_: _filled(y, value),
+}

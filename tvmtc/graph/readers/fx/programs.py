@@ -1,44 +1,58 @@
 """A .pt2 file as a Graph, and as PyTorch itself runs it."""
 
 import contextlib
+import math
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tvmtc.errors import UserError, brief
-from tvmtc.graph.ir import INPUT, NONSENSE, Graph, Node, Source
+from tvmtc.graph.ir import FAILURES, INPUT, NONSENSE, Graph, Node, Source, explain
 from tvmtc.graph.readers.fx.archive import SAVE_AGAIN, Archive, Call
 from tvmtc.graph.readers.fx.reader import Reader
+from tvmtc.graph.readers.fx.symbols import Symbols, formula_of, require
 from tvmtc.graph.readers.fx.tensors import dtype_of, from_numpy, lazy_constant, memory_of, tensors_in, to_numpy
 from tvmtc.graph.readers.input_shapes import pin
 from tvmtc.graph.readers.spelling import UNSUPPORTED, opaque
 from tvmtc.text import printable
+from tvmtc.workload import extent
+from tvmtc.workload.conv import by
+from tvmtc.workload.expression import Scalar
 from tvmtc.workload.extent import Size
 
 _VIEW, _RESHAPE = torch.ops.aten.view.default, torch.ops.aten.reshape.default
+_ASSERT = torch.ops.aten._assert_scalar.default
 
 
 def read(data: bytes, input_shapes: Sequence[str], batch: int | None, narrowed: Mapping[str, Size] = {}) -> Graph:
     with _as_damage():
-        archive, reader, values = Archive(data), Reader(), dict[str, Any]()
+        archive, values, unmet = Archive(data), dict[str, Any](), list[Node]()
         pinned = pin({name: archive.sizes(name) for name in archive.inputs}, input_shapes, batch, (), narrowed)
         _require_ranges(archive, pinned.symbols)
+        reader = Reader(Symbols() if extent.symbols(pinned.shapes) else None)
         for name in (*archive.inputs, *archive.weights):
             values[name] = x = _fake(reader, pinned.shapes.get(name) or archive.sizes(name), archive.dtype(name))
-            kind, make = (tuple(x.shape), dtype_of(x)), archive.weights.get(name)
+            kind, make = reader.result_of(x), archive.weights.get(name)
             node = lazy_constant(*kind, make) if make else Node(INPUT, (), {"name": name}, *kind)
             reader.hold(x, node, Source("weight" if make else "input", name))
         inputs = [reader.node_of(values[name]) for name in archive.inputs]
         for call in archive.calls(values):
+            if reader.symbols and call.function is _ASSERT and isinstance(call.args[0], torch.SymBool):
+                unmet += _unmet(map(reader.symbols.formula, call.args[:1]), call.source)
+                continue
             call.keep(_made(call, reader) if call.function else _unknown(call, reader, archive))
+            unmet += _unmet(reader.symbols.new_guards(), call.source) if reader.symbols else []
         outputs = list(_named([reader.node_of(values[name]) for name in archive.outputs]).items())
         if archive.has_state or any(reader.writes[memory_of(values[name])] for name in archive.weights):
             problem = "it changes its own buffers, as in training mode"
             outputs.append(("state", opaque([], Source("the model's", "forward"), problem)))
+        unmet += _unmet(_guards(archive, pinned.shapes), Source("the model's", "forward")) if reader.symbols else []
+        outputs += [("guard", x) for x in unmet[:1]]
         return reader.graph(inputs, outputs, copies=pinned.copies, notes=pinned.notes)
 
 
@@ -69,12 +83,37 @@ def _require_ranges(archive: Archive, sizes: Mapping[str, int]) -> None:
     """Outside them the model may have taken another path. PyTorch itself lets a size of 1 through."""
     for name, size in sizes.items():
         least, most = archive.ranges.get(name, (None, None))
-        if size < (least or 0) > 2 or size > (most or size):
-            problem = f"a dynamic size is {size}, and it was exported for {least} to {most or 'any'}"
+        if extent.least(size) < (least or 0) > 2 or (most and extent.most(size) > most):
+            problem = f"a dynamic size is {by([size])}, and it was exported for {least} to {most or 'any'}"
             raise UserError(problem, "give such sizes with --input-shape, or export it again")
 
 
+def _guards(archive: Archive, shapes: Mapping[str, Sequence[Size]]) -> Iterator[Scalar]:
+    """They name an input by its place among the arguments, such as L['xs'][0] for the one that is called xs_0."""
+
+    def named(found: re.Match[str]) -> str:
+        return "_".join(re.findall(r"\w+", found[1])).lower()
+
+    sizes = {f"{name}[{axis}]": size for name, shape in shapes.items() for axis, size in enumerate(shape)}
+    texts = (re.sub(r"\bL((?:\[[^][]+\])+)\.size\(\)", named, x) for x in archive.guards if ".size()" in x)
+    return (formula_of(text, sizes) for text in texts if ".stride()" not in text)
+
+
+def _unmet(conditions: Iterable[Scalar], source: Source) -> list[Node]:
+    """A node that stops an export, unless they all hold."""
+    try:
+        for condition in conditions:
+            require(condition)
+    except (*FAILURES, SyntaxError) as error:
+        return [opaque([], source, explain(error))]
+    return []
+
+
 def _fake(reader: Reader, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    if reader.symbols and extent.varies(*shape):
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        shape, strides = (list(map(reader.symbols.theirs, sizes)) for sizes in (shape, strides))
+        return reader.fake(shape, strides, dtype, "cpu")
     return reader.fake(shape, torch.empty(shape, device="meta").stride(), dtype, "cpu")
 
 

@@ -7,7 +7,8 @@ is worked out by PyTorch if it reads only constants, or else replaced by PyTorch
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +17,16 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tvmtc.graph.ir import FAILURES, OPAQUE, Node, Source, Unreadable, constant, explain
+from tvmtc.graph.ir import FAILURES, OPAQUE, Node, RangeProblem, Source, Unreadable, constant, explain
 from tvmtc.graph.ops import composites, views
 from tvmtc.graph.ops.elementwise import cast
 from tvmtc.graph.ops.layers import CONV
-from tvmtc.graph.readers.fx.operators import SPELLINGS
+from tvmtc.graph.readers.fx.operators import OF_SIZES, SPELLINGS
+from tvmtc.graph.readers.fx.symbols import Symbols
 from tvmtc.graph.readers.fx.tensors import Result, dtype_of, from_numpy, lazy_constant, memory_of, tensors_in
 from tvmtc.graph.readers.spelling import UNSUPPORTED, Builder, opaque
 from tvmtc.graph.reference import value_of
+from tvmtc.workload import extent
 
 _DECOMPOSITIONS = torch.export.default_decompositions()
 _NUMBERS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
@@ -36,10 +39,13 @@ class _Held(NamedTuple):
 
 
 class Reader(Builder, TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols | None = None) -> None:
+        """With `symbols`, sizes may vary."""
         Builder.__init__(self)
         TorchDispatchMode.__init__(self)
-        self._fakes = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self.symbols, env = symbols, symbols.env if symbols else None
+        self._fakes = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=env)
+        self._unguarded = symbols.giving_a_shape if symbols else contextlib.nullcontext
         self._held: dict[int, _Held] = {}  # by the tensor's id
         self._source = Source("", "")
         self.writes: dict[int, list[_Held]] = defaultdict(list)  # by memory: what operators have changed in place
@@ -47,8 +53,11 @@ class Reader(Builder, TorchDispatchMode):
 
     def fake(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
         """Give it a value with `hold`."""
-        with torch.inference_mode(), self._fakes:
+        with torch.inference_mode(), self._fakes, self._unguarded():
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def result_of(self, tensor: torch.Tensor) -> Result:
+        return Result(tuple(map(self.symbols.ours, tensor.shape) if self.symbols else tensor.shape), dtype_of(tensor))
 
     def hold(self, tensor: torch.Tensor, node: Node, source: Source) -> torch.Tensor:
         self.add(source, [node])
@@ -80,17 +89,20 @@ class Reader(Builder, TorchDispatchMode):
         values = [given.get(x.name, x.default_value) for x in schema.arguments]
         changed = tensors_in([value for x, value in zip(schema.arguments, values, strict=True) if x.is_write])
         operands = tree_map_only(torch.Tensor, self.node_of, values)
+        if self.symbols:
+            operands = tree_map_only((torch.SymInt, torch.SymFloat), self.symbols.ours, operands)
         if op in _NUMBERS and operands[0].foldable:
             return value_of(operands[0]).item()
         if len(changed) == 1 and (pure := _out_of_place(op)):
             return self._in_place(op, pure, args, kwargs)
-        spelling = None if changed else _spelling_of(op) or _folding(op, operands)
+        spelling = None if changed else _spelling_of(op) or _folding(op, operands) or _spelling_of(op, OF_SIZES)
         if not spelling and (op in _DECOMPOSITIONS or op._can_decompose()):
             with self:
                 result = (op.decompose if op._can_decompose() else _DECOMPOSITIONS[op])(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = op(*args, **kwargs)
+        with self._unguarded():
+            result = op(*args, **kwargs)
         results = tensors_in(result) + changed
         nodes = self._spelt(op, spelling, operands, results)
         for tensor, node in zip(results, nodes, strict=True):
@@ -101,14 +113,19 @@ class Reader(Builder, TorchDispatchMode):
 
     def _spelt(self, op: Any, spelling: Any, operands: list[Any], results: list[torch.Tensor]) -> list[Node]:
         """A node for each result. A spelling may leave out the last ones, which are then opaque."""
-        wanted = [Result(tuple(y.shape), dtype_of(y)) for y in results]
+        wanted = list(map(self.result_of, results))
         problem, listing = "only its first output is supported", dict[str, Any]()
         try:
             if not spelling:
                 raise Unreadable(UNSUPPORTED)
             found = spelling(wanted[0] if len(wanted) == 1 else wanted, *operands)
             nodes = [cast(x, y.dtype) for x, y in zip(tree_leaves(found), wanted, strict=False)]
-            if any(x.shape != y.shape for x, y in zip(nodes, wanted, strict=False)):
+            sizes = (
+                pair
+                for x, y in zip(nodes, wanted, strict=False)
+                for pair in zip_longest(x.shape, y.shape, fillvalue=-1)
+            )
+            if not all(extent.require_same(*pair) for pair in sizes):
                 raise Unreadable("PyTorch gives it another shape than tvmtc does")
         except FAILURES as error:
             nodes, problem = [], explain(error)
@@ -131,9 +148,9 @@ class Reader(Builder, TorchDispatchMode):
         return self.hold(tensor, node, self._source)
 
 
-def _spelling_of(op: Any) -> Callable[..., Any] | None:
+def _spelling_of(op: Any, table: Mapping[str, Callable[..., Any]] = SPELLINGS) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
-    return (SPELLINGS.get(op.__name__) or SPELLINGS.get(name)) if op.namespace == "aten" else None
+    return (table.get(op.__name__) or table.get(name)) if op.namespace == "aten" else None
 
 
 @functools.cache
@@ -147,7 +164,7 @@ def _out_of_place(op: Any) -> Any:
 
 def _folding(op: Any, operands: list[Any]) -> Callable[..., Any] | None:
     """A spelling as constants, for a call that always gives the same."""
-    fixed = all(x.foldable for x in tree_leaves(operands) if isinstance(x, Node))
+    fixed = all(x.foldable if isinstance(x, Node) else not extent.varies(x) for x in tree_leaves(operands))
     if not fixed or op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or not op._schema.returns:
         return None
 
@@ -166,6 +183,8 @@ def _folding(op: Any, operands: list[Any]) -> Callable[..., Any] | None:
 
 def _overwritten(tensor: torch.Tensor, old: Node, write: _Held) -> Node:
     """The value of a tensor once another view of its memory has been written."""
+    if extent.symbols([old.shape, write.node.shape]):
+        return _overwritten_in_a_range(tensor, old, write)
     mine, theirs = _places(tensor), _places(write.tensor)
     if tensor.dtype != write.tensor.dtype or OPAQUE in (old.op, write.node.op):
         problem = "another view of its memory was changed in a way that tvmtc cannot follow"
@@ -178,6 +197,15 @@ def _overwritten(tensor: torch.Tensor, old: Node, write: _Held) -> Node:
         return old
     new = views.gather(views.shaped(write.node, -1), constant(np.maximum(sources, 0)), axis=0)
     return composites.select(constant(sources >= 0), new, old)
+
+
+def _overwritten_in_a_range(tensor: torch.Tensor, old: Node, write: _Held) -> Node:
+    """Only where both are all of the same memory, in its order."""
+    whole = (x.dtype == tensor.dtype and x.is_contiguous() and x.storage_offset() == 0 for x in (tensor, write.tensor))
+    if old.size == write.node.size and all(whole):
+        return views.shaped(write.node, *old.shape)
+    problem = RangeProblem("it writes into a part of a tensor, which takes only fixed sizes")
+    return opaque([old, write.node], write.node.source or Source("", ""), problem, old.shape, old.dtype)
 
 
 def _places(tensor: torch.Tensor) -> np.ndarray:
