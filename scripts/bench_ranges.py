@@ -50,7 +50,7 @@ def tokens(shrunk: int) -> int:
 
 
 OPS: dict[str, Op] = {
-    "stem": layer(1, 4, 64, 7, stride=2, pool=[(3, 2, 1, 1)] * 2),
+    "stem": layer(1, 3, 64, 7, stride=2, pool=[(3, 2, 1, 1)] * 2),
     "3x3_64": layer(4, 64, 64, 3),
     "1x1_64": layer(4, 64, 256, 1, residual=True),
     "3x3_strided": layer(4, 128, 128, 3, stride=2),

@@ -18,7 +18,7 @@ from tvmtc.record.trial import Trial
 from tvmtc.tuning.assignment import Assignment
 from tvmtc.tuning.builder.pool import Builders
 from tvmtc.tuning.choice import Choice
-from tvmtc.tuning.probing import from_logs, typical_values
+from tvmtc.tuning.probing import as_logged, from_logs, typical_values
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.tuning.search.ranking import Ranking
 from tvmtc.worker import WorkerError
@@ -94,7 +94,7 @@ class Picker:
 
     def typical(self, op: Op) -> Op:
         """As logs know it."""
-        return op.at(typical_values(op, self.probes)) if op.symbols else op
+        return as_logged(op, typical_values(op, self.probes)) if op.symbols else op
 
     def pinned(self, candidate: Candidate) -> Candidate:
         return candidate.varied(outer=self.typical(candidate.variant.outer))

@@ -7,6 +7,7 @@ the geometric mean over the probes. So a tile that happens to fit one shape does
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,14 @@ _CLOSE = 1.15  # logged kernels serve if one that takes the range was so near to
 
 def typical_values(op: Op, probes: Sequence[Values]) -> Values:
     return probes[0] if probes else {symbol.name: symbol.typical for symbol in op.symbols}
+
+
+def as_logged(op: Op, values: Values) -> Op:
+    """As a model of that one shape has it, where a pool has only the padding that its last window needs."""
+    if not isinstance(op := op.at(values), Conv) or not op.pool:
+        return op
+    axes = zip(op.pool, op.out_image, strict=True)
+    return replace(op, pool=tuple(x._replace(after=max(0, x.reach(x.outputs(n)) - x.before - n)) for x, n in axes))
 
 
 def favourites(
