@@ -12,6 +12,7 @@ import pytest
 import tvmtc
 from tests.graph import on_cpu
 from tvmtc.graph import reference
+from tvmtc.graph.load import load_model, traced
 from tvmtc.graph.plan import plan
 from tvmtc.precision.agreement import FLOAT_TOLERANCE, error_of
 
@@ -151,7 +152,7 @@ def of_sizes(x):
 
 def test_a_module_over_a_range():
     module = After(of_sizes).eval()
-    model = tvmtc.tasks(module, example_inputs=image(), input_shapes="2,3,4..11,5..15")
+    model = load_model(traced(module, image(), input_shapes=["2,3,4..11,5..15"]))
     assert [(x.least, x.most, x.step) for x in model.symbols] == [(4, 11, 1), (6, 14, 2)]
     planned = plan(model)
     for x in (torch.randn(2, 3, *size) for size in ((4, 6), (11, 14), (7, 10))):
@@ -170,7 +171,7 @@ def test_a_module_over_a_range():
 )
 def test_what_holds_for_a_part_of_the_range_is_refused(function, message):
     with pytest.raises(tvmtc.UserError, match=message):
-        plan(tvmtc.tasks(After(function), example_inputs=image(), input_shapes="2,3,4..11,8"))
+        plan(load_model(traced(After(function), image(), input_shapes=["2,3,4..11,8"])))
 
 
 def saved(path, module, **options):
