@@ -47,7 +47,7 @@ def launch(blocks: int, threads: int, per_sm: int, shared_bytes: int, cluster: i
     bounds = T.attr({"tirx.launch_bounds_min_blocks_per_sm": per_sm})
     bounds.add_callback(lambda: bounds.__exit__(None, None, None))  # stays open until the function ends
     bounds.__enter__()
-    block = IRBuilder.name("block", T.cta_id([passed(blocks) if varies(blocks) else blocks]))
+    block = IRBuilder.name("block", T.cta_id([one_parameter(blocks)]))
     if cluster > 1:
         T.cta_id_in_cluster([cluster])
     thread = IRBuilder.name("thread", T.thread_id([threads]))
@@ -278,6 +278,11 @@ def less(a: Expr, b: Expr) -> Expr:
         return a < b
     except Varies:
         return i32(a) < i32(b)
+
+
+def one_parameter(size: Size) -> Expr:
+    """For a stride. The kernel then works out its multiples, which would otherwise each be a parameter."""
+    return passed(size) if varies(size) else size
 
 
 def reciprocal(size: Size) -> Expr:

@@ -11,7 +11,6 @@ from tvmtc.kernels.direct.cells import Cells, number_of
 from tvmtc.kernels.direct.footprint import Footprint, Piece
 from tvmtc.kernels.direct.tile import Tile
 from tvmtc.workload.conv import Shape
-from tvmtc.workload.extent import varies
 
 Fetched = list[list[Expr]]  # the words of each piece of a row
 
@@ -43,11 +42,8 @@ class Patch:
         for span, origin, shift in zip(spans, self.origin, shifts, strict=True):
             inside += [origin >= -shift] if shift < 0 else []
             inside += [kit.less(origin, span.size - shift)] if span.may_overrun(shift) else []
-        terms = [
-            at * stride for at, stride in zip((*shifts, piece.channel), (*self.strides, self.per_channel), strict=True)
-        ]
-        moving = sum(filter(varies, terms))  # apart from the rest, which then costs no instruction
-        return (self.base + moving if varies(moving) else self.base) + (sum(terms) - moving), inside
+        *steps, per_channel = map(kit.one_parameter, (*self.strides, self.per_channel))
+        return self.base + (kit.dot(shifts, steps) + piece.channel * per_channel), inside
 
     def fetch(self, tensor: kit.Pointer, row: Shape) -> Fetched:
         return [self.fetch_piece(tensor, row, piece) for piece in self.footprint.pieces]

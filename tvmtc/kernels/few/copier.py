@@ -40,7 +40,7 @@ class Copier(ABC):
 
     def _items(self, thread: Expr, threads: int) -> Iterator[Item]:
         spans, box = self.transfer.spans, self.transfer.box
-        x_steps = [span.step * span.x_stride for span in spans]
+        x_steps = [kit.one_parameter(span.step * span.x_stride) for span in spans]
         byte_steps = [self._slots_per_item(span) * self.patch.slot_bytes for span in spans]
         skipped = kit.dot([span.skipped for span in spans], byte_steps)
 
@@ -100,6 +100,11 @@ class ElementCopier(Copier):
     def fetch(self, origin: Sequence[Expr], base: Expr) -> None:
         lows, corner = self._corner(origin)
         for i, item in enumerate(self.items):
+            if self.patch.geometry.conv.symbols:  # in a branch, each load would fetch the pitch and the address anew
+                load_or_zero(
+                    self.fetched, i, self.x(corner + item.source), 1, item.exists + self._inside(lows, item.indices)
+                )
+                continue
             kit.assign(self.fetched, i, kit.u32(0))
             with when(*item.exists, *self._inside(lows, item.indices)):
                 kit.load("global", [self.fetched[i]], self.x(corner + item.source), 1)
