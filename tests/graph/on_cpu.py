@@ -7,6 +7,7 @@ import numpy as np
 from tvmtc.rewrite import quantize
 from tvmtc.workload import extent
 from tvmtc.workload.arrays import whole_steps
+from tvmtc.workload.border import Cuts
 from tvmtc.workload.dtypes import QUANTIZED
 from tvmtc.workload.evaluate import evaluate, evaluate_at
 from tvmtc.workload.formula import Formula
@@ -21,8 +22,8 @@ def run(plan, inputs):
         if buffer.read:
             arrays[buffer] = buffer.read()
         elif step := buffer.step:
-            step, size = replace(step, kernel=extent.at(step.kernel, values)), extent.at(buffer.size, values)
-            result = launch(step, [arrays[source] for source in step.sources]).astype(buffer.dtype)
+            size = extent.at(buffer.size, values)
+            result = launch(step, [arrays[source] for source in step.sources], values).astype(buffer.dtype)
             if "y_pitch" in step.slices:
                 whole = arrays[step.into] if step.into else np.full(size, np.nan, buffer.dtype)
                 part_of(whole, step, "y", result.shape)[...], result = result, whole
@@ -43,21 +44,31 @@ def part_of(array, step, name, shape):
     return array.reshape(*shape[:-1], step.slices.get(f"{name}_pitch", shape[-1]))[..., first : first + shape[-1]]
 
 
-def launch(step, sources):
-    if isinstance(op := step.variant.inner, Formula):
+def launch(step, sources, values):
+    whole = step.variant.inner
+    if isinstance(op := whole.at(values), Formula):
         return evaluate(op.body, op.shape, sources.__getitem__)
-    named = {name: part_of(x, step, name, shape) for (name, shape), x in zip(op.tensors.items(), sources, strict=False)}
-    return in_integers(op, named) if op.dtype in QUANTIZED else op.reference(named)
+    tensors = zip(extent.at(whole.tensors, values).items(), sources, strict=False)
+    named = {name: part_of(x, step, name, shape) for (name, shape), x in tensors}
+    return in_integers(op, named, extent.at(whole.borders, values)) if op.dtype in QUANTIZED else op.reference(named)
 
 
-def in_integers(conv, arrays):
+def cases_of(border, size):
+    if not isinstance(border, Cuts):
+        return border.case_of_each
+    at = np.arange(size) * border.scale
+    head, tail = (-(-np.maximum(x, 0) // border.gap) for x in (border.start - at, at - border.end))
+    return border.case(at % border.period, head, tail)
+
+
+def in_integers(conv, arrays, borders):
     """What a kernel makes of the constants that rewrite/quantize.py describes."""
     bare = replace(conv.bare, dtype="float64", pool=())
     w = arrays["w"] - np.reshape(arrays.get("w_zero", 0.0), (-1, *[1] * (conv.rank + 1))).astype("f8")
-    cases = [border.case_of_each for border in conv.borders]
+    cases = list(map(cases_of, borders, conv.out_image))
     offset = arrays["offset"]
     if len(offset) > 1:
-        offset = offset.reshape(*(border.cases for border in conv.borders), -1)[np.ix_(*cases)]
+        offset = offset.reshape(*(border.cases for border in borders), -1)[np.ix_(*cases)]
     total = convolve(bare, {**arrays, "w": w}) + offset
     if conv.sums:
         return total

@@ -15,7 +15,11 @@ from tvmtc.exporting import reference
 from tvmtc.exporting.building.accuracy import Accuracy
 from tvmtc.exporting.building.source import Source
 from tvmtc.graph.load import load
+from tvmtc.graph.plan import plan
+from tvmtc.rewrite.layout import relayout
+from tvmtc.rewrite.variant import Variant
 from tvmtc.workload.cards import CARDS
+from tvmtc.workload.conv import CHANNELS_LAST
 
 SHAPE = (1, 8, 12, 12)
 
@@ -146,6 +150,20 @@ def test_integer_sums_are_exact(tmp_path, code, zero, x_type, w_type, w_zero):
     types, nodes = {"x": x_type, "z": x_type, "y": "i4"}, [node(code, "x,w,z,wz", "y", **geometry)]
     constants |= {"w": w, "wz": np.array(w_zero, w_type)}
     exact(write_onnx(tmp_path / "m.onnx", nodes, {"x": SHAPE, **inputs}, types=types, **constants))
+
+
+def test_integer_sums_are_exact_over_a_range(tmp_path):
+    """Where the last window ends depends on the size, and the zero point comes at run time."""
+    w = np.random.default_rng(0).integers(256, size=(6, 8, 3, 3)).astype("u1")
+    nodes = [node("ConvInteger", "x,w,z", "y", pads=[2, 3, 1, 2], strides=[2, 3], dilations=[1, 2])]
+    shapes, types = {"x": (1, 8, "h", "w"), "z": ()}, {"x": "u1", "z": "u1", "y": "i4"}
+    model = load(
+        path := write_onnx(tmp_path / "m.onnx", nodes, shapes, types=types, w=w), input_shapes=["x=1,8,1..9,1..9"]
+    )
+    steps = plan(model, {x.name: Variant(relayout(x.workload, CHANNELS_LAST)) for x in model.layers})
+    for size in ((1, 1), (2, 3), (7, 8), (9, 9)):
+        inputs = {"x": np.random.default_rng(1).integers(256, size=(1, 8, *size), dtype="u1"), "z": np.array(77, "u1")}
+        np.testing.assert_array_equal(on_cpu.run(steps, inputs)["y"], reference.run(path, inputs)["y"], strict=True)
 
 
 @pytest.mark.parametrize(
