@@ -142,6 +142,14 @@ def test_the_favourite_divides_by_multiplying_and_spills_nothing(card):
     assert not built.spilled_bytes and "div." not in built.ptx and "rem." not in built.ptx
 
 
+def test_a_patch_embedding_is_not_judged_by_a_width_that_folds():
+    """A kernel for 32 pixels alone would read each row of a patch as one pixel."""
+    conv = Conv(**WHOLE, in_channels=12, out_channels=32, window=4, stride=4)
+    round_width, odd_width = ([{"n": 8, "h": 64, "w": w}] for w in (32, 33))
+    found = [probing.favourites(Variant(conv), Prior(), 1, H100, x) for x in (round_width, odd_width)]
+    assert found[0] == found[1]
+
+
 def test_logged_kernels_serve_a_range_without_what_one_shape_alone_allows():
     conv = Conv(**WHOLE, in_channels=4, out_channels=64, window=7, stride=2, padding=3)
     fixed = conv.at(PROBES[0])

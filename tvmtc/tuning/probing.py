@@ -27,7 +27,8 @@ from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
 Timed = tuple[Candidate, float]
-_PREDICTED, _OF_EACH_TEMPLATE, _LOGGED = 200, 8, 24  # so many of the best at the typical shape are weighed
+_PREDICTED, _OF_EACH_TEMPLATE, _LOGGED = 250, 24, 24  # so many of the best at the typical shape are weighed
+_ENOUGH = 40  # and more, until so many take the range
 _CLOSE = 1.15  # logged kernels serve if one that takes the range was so near to the quickest
 
 
@@ -48,13 +49,13 @@ def favourites(
 ) -> list[Timed]:
     """As `Ranking.favourites`. With a `form`, only those that take their weights in it."""
     probes = _alike(variant.inner, probes)
-    ranking, found, seen = Ranking(at(variant, probes[0]), gpu, prior), dict[Candidate, float](), Counter[str]()
+    ranking, found, tried = Ranking(at(variant, probes[0]), gpu, prior), dict[Candidate, float](), Counter[str]()
     for kernel, time_us in ranking.favourites(len(ranking.plans)) if ranking.plans else ():
-        wanted = len(found) < _PREDICTED or seen[kernel.template] < _OF_EACH_TEMPLATE
-        wide = _widened(kernel, variant.outer, gpu) if wanted else None
-        if wide and wide not in found and (not form or form_of(plan_of(wide, gpu)) == form):
-            found[wide] = time_us
-            seen[wide.template] += 1
+        if tried.total() >= _PREDICTED and tried[kernel.template] >= _OF_EACH_TEMPLATE and len(found) >= _ENOUGH:
+            continue
+        tried[kernel.template] += 1
+        if (wide := _widened(kernel, variant.outer, gpu)) and (not form or form_of(plan_of(wide, gpu)) == form):
+            found.setdefault(wide, time_us)
     if found and _is_modelled(variant.inner):
         found = dict(zip(found, np.exp(_predicted(list(found), prior, gpu, probes).mean(0)).tolist(), strict=True))
     order = sorted(found, key=found.__getitem__)
@@ -92,13 +93,9 @@ def _is_modelled(op: Op) -> bool:
 
 def _predicted(kernels: Sequence[Candidate], prior: Prior, gpu: Gpu, probes: Sequence[Values]) -> np.ndarray:
     """Logarithms of microseconds, by probe and kernel. They are all of one variant."""
-    variants, settings = (
-        [at(kernels[0].variant, probe) for probe in probes],
-        [(x.template, x.schedule) for x in kernels],
-    )
-    rows = np.concatenate(
-        [describe([TEMPLATES[name](x.inner, gpu, knobs) for name, knobs in settings], x) for x in variants]
-    )
+    variants = [at(kernels[0].variant, probe) for probe in probes]
+    settings = [(TEMPLATES[kernel.template], kernel.schedule) for kernel in kernels]
+    rows = np.concatenate([describe([plan(x.inner, gpu, knobs) for plan, knobs in settings], x) for x in variants])
     return (prior.predict(rows) if isinstance(variants[0].inner, Conv) else rows[:, 0]).reshape(len(probes), -1)
 
 
@@ -111,9 +108,7 @@ def _alike(op: Op, probes: Sequence[Values]) -> list[Values]:
         return fold_patches(view_of(op.at(probe)).halves).window != fold_patches(view_of(op).halves).window
 
     def beside(probe: Values) -> Values:
-        return {
-            x.name: probe[x.name] + x.step * (1 if probe[x.name] < x.most else -1) * (x in widths) for x in op.symbols
-        }
+        return {**probe, **{x.name: probe[x.name] + (x.step if probe[x.name] < x.most else -x.step) for x in widths}}
 
     widths = symbols(op.image[-1]) if isinstance(op, Conv) else []
     return [beside(probe) if joins_more(probe) else probe for probe in probes or [typical_values(op, ())]]

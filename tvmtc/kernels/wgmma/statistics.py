@@ -53,13 +53,13 @@ def summarise(block: Block, index: Expr, buffer: Expr, panel: int) -> None:
 
     m_tile, group, n_tile = block.place(index)
     channel = n_tile * plan.bn + panel * plan.panel + column * _RUN
-    results, inside = [], [lane < across, channel < conv.group_out]
+    inside = [lane < across, channel < conv.group_out]
     if clipped:
         inside.append(kit.less(sample, conv.batch))
         results = _as_an_equal_part(block, group * conv.group_out + channel, inside, height * width, origin, sums)
-    for e in range(0 if clipped else _RUN):
-        mean = sums[2 * e] * T.float32(1 / plan.bm)
-        results += [origin[e] + mean, sums[2 * e + 1] - sums[2 * e] * mean]
+    else:
+        means = [sums[2 * e] * T.float32(1 / plan.bm) for e in range(_RUN)]
+        results = [x for e, mean in enumerate(means) for x in (origin[e] + mean, sums[2 * e + 1] - sums[2 * e] * mean)]
     words = [T.reinterpret("uint32", x) for x in results]
     at = 2 * (m_tile * conv.out_channels + group * conv.group_out + channel)
     with when(*inside):
