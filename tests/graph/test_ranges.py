@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from tests.exporting.heads import HEADS, Net
 from tests.graph import on_cpu
 from tests.graph.builders import dynamic_tflite, node, onnx_model, save
 from tvmtc.errors import UserError
@@ -178,6 +179,44 @@ def test_inputs_that_must_match_share_their_sizes(tmp_path):
     check(path, plan(model), x=drawn(1, 8, 5, 9), mask=drawn(1, 1, 5, 9))
 
 
+def kept_rows():
+    """Sizes from the data meet those of the range."""
+    net = Net()
+    x = net.input(1, 20, 4)
+    rows = net.Compress(x, net.Greater(net.Squeeze(net.Gather(x, 0, axis=2), [0]), 0.0), axis=1)
+    count, size = (net.Slice(net.Shape(y), [1], [2]) for y in (rows, x))
+    first = net.Slice(x, [0], net.Min(count, net.Div(size, 2)), [1])
+    return net.giving(rows, first, net.Range(0, net.Squeeze(net.Sub(size, count)), 2), net.image(1, 8, 20))
+
+
+#: The size in each head's inputs that gets a range, and that range.
+VARIED = {
+    "best_queries": (700, 30, 90),
+    "suppression": (600, 5, 120),
+    "detections": (400, 9, 120),
+    "kept_rows": (20, 3, 30),
+    "scatters": (33, 2, 9),
+    "warping": (7, 2, 9),
+    "regions": (9, 4, 12),
+}
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_a_head_gives_what_it_does_at_each_fixed_shape(tmp_path, name):
+    (size, least, most), path = VARIED[name], HEADS.get(name, kept_rows)().save(tmp_path)
+    shapes = {x["name"]: x.shape for x in load(path).graph.inputs}
+
+    def planned(word):
+        texts = [f"{key}={by([word if n == size else n for n in shape])}" for key, shape in shapes.items()]
+        return plan(load(path, input_shapes=texts))
+
+    ranged = planned(f"{least}..{most}")
+    for static in map(planned, (least + 2, most)):
+        inputs = {x.name: RNG.uniform(-1, 1, x.shape).astype("f4") for x in static.inputs}
+        for got, want in zip(*(on_cpu.run(x, inputs).values() for x in (ranged, static)), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5, strict=True)
+
+
 def test_a_file_of_fixed_shapes_and_a_tflite_file(tmp_path):
     fixed = write(tmp_path, MODELS["stem"], {"x": (1, 8, 8, 8)})
     lite = save(tmp_path, dynamic_tflite(), "m.tflite")
@@ -192,10 +231,10 @@ def test_a_file_of_fixed_shapes_and_a_tflite_file(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "text", "message"),
     [
-        ([CONV, node("Add", "c,table", "y")], "1,8,2..9,4", "Add 'y': it depends on the input's size whether 4 equals"),
+        ([CONV, node("Add", "c,table", "y")], "1,8,2..9,4", "Add 'y': whether sizes of 4 and 2..9 are equal depends"),
         ([CONV, node("Det", "c", "y")], "1,8,2..9,4", "Det 'y' is not supported"),
         ([CONV, node("SplitToSequence", "c", "s", axis=2), node("SequenceAt", "s,zero", "y")], "1,8,2..9,4", "fixed"),
-        ([CONV, node("Slice", "c,four,last,two", "y")], "1,8,2..9,4", "Slice 'y': it depends on the input's size"),
+        ([CONV, node("Slice", "c,four,last,two", "y")], "1,8,2..9,4", "Slice 'y': whether 0 is less than 0..4"),
         ([CONV, node("Softmax", "c", "y", axis=0)], "1..4,8,2..9,4", "may mix the samples"),
         ([node("Conv", "x,w", "y")], "1,8,2..9,4", "leaves no output on a 2..9x4 image"),
         ([node("Conv", "x,w", "y")], "1,8..16,4,4", "how many weights it needs"),

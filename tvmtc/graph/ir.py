@@ -41,7 +41,7 @@ class RangeProblem(str):
 def explain(error: Exception) -> str:
     """Why a node could not be read."""
     if isinstance(error, extent.Varies):
-        problem = RangeProblem(f"it depends on the input's size {error}")
+        problem = RangeProblem(f"{error} depends on the input's size")
         problem.size = error.size
         return problem
     if isinstance(error, TypeError) and extent.Extent.__name__ in str(error):  # Python or NumPy wanted one number

@@ -114,7 +114,7 @@ class Extent(_Number):
 
     def __bool__(self) -> bool:
         if least(self) <= 0 <= most(self) and not same(self, 0):
-            raise Varies(f"whether {self} is 0", self)
+            raise Varies(f"whether {ends_of(self)} is 0", self)
         return not same(self, 0)
 
     def __neg__(self) -> Size:
@@ -154,6 +154,11 @@ def least(x: Size) -> int:
 
 def most(x: Size) -> int:
     return _ends(x)[1] if isinstance(x, Extent) else x
+
+
+def ends_of(x: Size) -> str:
+    """As users write it."""
+    return f"{least(x)}..{most(x)}" if isinstance(x, Extent) else str(x)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -200,7 +205,7 @@ def constant_of(x: Size) -> int:
 def require_same(a: Size, b: Size) -> bool:
     """Whether they are equal, for a rule that needs that. It raises `Varies` if a difference is not constant."""
     if least(a - b) != most(a - b):
-        raise Varies(f"whether {a} equals {b}", a - b)
+        raise Varies(f"whether sizes of {ends_of(a)} and {ends_of(b)} are equal", a - b)
     return most(a - b) == 0
 
 
@@ -413,7 +418,7 @@ def _divide(x: Size, by: Size) -> Size:
     if by < 0:
         return -x // -by
     if least(by) == 0:
-        raise Varies(f"whether {by} is 0", by)
+        raise Varies(f"whether {ends_of(by)} is 0", by)
     whole, rest = _long_division(x, by)
     if rest == 0:
         return whole
@@ -437,7 +442,7 @@ def _divide(x: Size, by: Size) -> Size:
 
 def _less(a: Size, b: Size) -> bool:
     if least(a - b) < 0 <= most(a - b):
-        raise Varies(f"whether {a} is less than {b}", a - b)
+        raise Varies(f"whether {ends_of(a)} is less than {ends_of(b)}", a - b)
     return most(a - b) < 0
 
 

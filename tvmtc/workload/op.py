@@ -119,4 +119,4 @@ class Op(ABC):
 
 def by(values: Sequence[int]) -> str:
     """(3, 3) as "3x3". A size that varies is given by its ends."""
-    return "x".join(f"{extent.least(x)}..{extent.most(x)}" if extent.varies(x) else str(x) for x in values)
+    return "x".join(map(extent.ends_of, values))

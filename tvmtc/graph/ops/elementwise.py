@@ -20,6 +20,11 @@ def spread(x: Value, index: Sequence[Index]) -> Scalar:
     return x[[at * (most(size) > 1) for at, size in zip(index[len(index) - x.rank :], x.shape, strict=True)]]
 
 
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    """For a rule that needs that, as `require_same` is."""
+    return len(a) == len(b) and all(map(require_same, a, b))
+
+
 def broadcast_shape(*shapes: Sequence[int]) -> Shape:
     rank = max(map(len, shapes))
     axes = zip(*((*[1] * (rank - len(x)), *x) for x in shapes), strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvmtc.graph.ir import CHEAP, Node, Unreadable, constant, operator
 from tvmtc.graph.ops import routines, views
 from tvmtc.graph.ops.composites import select
-from tvmtc.graph.ops.elementwise import binary, cast, compute
+from tvmtc.graph.ops.elementwise import binary, cast, compute, same_shape
 from tvmtc.graph.ops.views import axis_of, replaced, wrapped
 from tvmtc.graph.value import Value
 from tvmtc.workload.conv import Shape, by
@@ -32,7 +32,7 @@ def gather_elements(x: Value, positions: Value, *, axis: int) -> Value:
 def gather_nd(x: Value, positions: Value, *, batch: int = 0) -> Value:
     """The last axis of `positions` has one for each of x's first axes, after the `batch` axes that both share."""
     *outer, depth = positions.shape
-    _require_fit(batch + depth <= x.rank and x.shape[:batch] == tuple(outer[:batch]), x, positions)
+    _require_fit(batch + depth <= x.rank and same_shape(x.shape[:batch], outer[:batch]), x, positions)
 
     def element(index: Sequence[Index]) -> Scalar:
         places = (wrapped(positions[[*index[: len(outer)], fixed(at)]], x.shape[batch + at]) for at in range(depth))
@@ -67,7 +67,7 @@ def scatter_rows(x: Node, rows: Node, updates: Node, function: str = "") -> Node
 
 
 def scatter_elements(x: Node, positions: Node, updates: Node, axis: int, function: str = "") -> Node:
-    _require_fit(positions.shape == updates.shape and positions.rank == x.rank, x, positions)
+    _require_fit(same_shape(positions.shape, updates.shape) and positions.rank == x.rank, x, positions)
     places = [views.counting(size, at, x.rank) for at, size in enumerate(positions.shape)]
     rows = views.shaped(_offsets(replaced(places, axis_of(x, axis), positions), x.shape), -1)
     y = scatter_rows(views.shaped(x, -1, 1), rows, views.shaped(updates, -1, 1), function)
@@ -76,7 +76,7 @@ def scatter_elements(x: Node, positions: Node, updates: Node, axis: int, functio
 
 def scatter_nd(x: Node, positions: Node, updates: Node, function: str = "") -> Node:
     depth = positions.shape[-1]
-    _require_fit(updates.shape == (*positions.shape[:-1], *x.shape[depth:]), x, positions)
+    _require_fit(same_shape(updates.shape, (*positions.shape[:-1], *x.shape[depth:])), x, positions)
     rows, width = views.shaped(_offsets(views.unstack(positions, -1), x.shape[:depth]), -1), math.prod(x.shape[depth:])
     y = scatter_rows(views.shaped(x, -1, width), rows, views.shaped(updates, -1, width), function)
     return views.shaped(y, -1, *x.shape[1:])

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from tvmtc.graph.ir import CHEAP, Node, Unreadable, operator
 from tvmtc.graph.ops import layers, views
+from tvmtc.graph.ops.elementwise import same_shape
 from tvmtc.graph.ops.reductions import over, over_first
 from tvmtc.graph.value import Value
 from tvmtc.workload.conv import CHANNELS_FIRST, Conv, Shape, by
 from tvmtc.workload.expression import Scalar, apply, cast, clip, number, where
+from tvmtc.workload.extent import larger
 from tvmtc.workload.index import Index, as_value, fixed, position, unravel
 
 Tap = tuple[Scalar, Scalar]  # a pixel along one axis, and its weight
@@ -52,7 +54,7 @@ def _combined(function: str, terms: Sequence[Scalar]) -> Scalar:
 
 
 def _reflected(at: Scalar, size: int, about_centres: bool) -> Scalar:
-    period = max(1, 2 * (size - about_centres))
+    period = larger(1, 2 * (size - about_centres))
     ahead = apply("fmod", apply("fmod", at, period) + period, period)
     return apply("minimum", ahead, -ahead + (period - (not about_centres)))
 
@@ -161,7 +163,8 @@ def _deformed(x: Value, offsets: Value, *mask: Value, conv: Conv, offset_groups:
     """What each tap of a deformable layer reads: (batch, groups, taps, a group's channels, *the output's image)."""
     taps = math.prod(conv.window)
     for given, each in zip((offsets, *mask), (conv.rank, 1), strict=False):
-        if given.shape != (conv.batch, offset_groups * taps * each, *conv.y_image) or conv.in_channels % offset_groups:
+        wanted = (conv.batch, offset_groups * taps * each, *conv.y_image)
+        if not same_shape(given.shape, wanted) or conv.in_channels % offset_groups:
             raise Unreadable(f"its {by(given.shape)} offsets or mask do not fit its {by(conv.y_shape)} output")
 
     def element(index: Sequence[Index]) -> Scalar:

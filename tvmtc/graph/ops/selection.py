@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvmtc.graph.ir import Node, Unreadable, constant
 from tvmtc.graph.ops import routines, views
 from tvmtc.graph.ops.composites import is_nan, reduced
-from tvmtc.graph.ops.elementwise import binary, cast, compute
+from tvmtc.graph.ops.elementwise import binary, cast, compute, same_shape
 from tvmtc.graph.ops.indexing import gather_elements
 from tvmtc.graph.ops.sizes import leading
 from tvmtc.workload import extent
@@ -29,7 +29,8 @@ def top_k(x: Node, count: Node, axis: int, largest: bool = True) -> tuple[Node, 
 def true_positions(mask: Node, first: bool = False) -> Node:
     """In the flattened tensor. How many there are depends on the data. They may be known to come `first`."""
     flags = views.shaped(cast(cast(mask, "bool"), "int32"), -1)
-    flags = flags if flags.size > 1 else views.pad(flags, constant(0, "int32"), padding=((0, 2 - flags.size),))
+    if extent.least(flags.size) < 2:
+        flags = views.pad(flags, constant(0, "int32"), padding=((0, extent.larger(2 - flags.size, 0)),))
     order = views.counting(flags.size) if first else routines.argsort(flags, descending=True)
     return leading(order, reduced("add", flags, [0], False), 0)
 
@@ -48,7 +49,7 @@ def suppressed(boxes: Node, scores: Node, most: int, overlap: Node, least_score:
 
     A box is any two opposite corners. The result is (images, classes, most): the boxes' numbers, best first, then -1.
     """
-    if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+    if scores.rank != 3 or not same_shape(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
         raise Unreadable(f"its {by(boxes.shape)} boxes do not fit its {by(scores.shape)} scores")
     corners = views.split(boxes, 2, [2, 2])
     boxes = views.concatenate([binary(function, *corners) for function in ("minimum", "maximum")], 2)

@@ -51,6 +51,9 @@ def marked(x: Value, length: Value, *, axis: int) -> Value:
 def leading(x: Node, length: Node, axis: int) -> Node:
     """The first so many positions of an axis."""
     length, axis = cast(views.shaped(length), "int64"), views.axis_of(x, axis)
+    if extent.varies(own := x.shape[axis]) and not is_known(length):  # an axis has a range or a length, and not both
+        padding = views.replaced([(0, 0)] * x.rank, axis, (0, extent.most(own) - own))
+        x = views.pad(x, constant(0, x.dtype), padding=tuple(padding))
     try:
         (size,) = sizes_in(length)
     except Unreadable:
@@ -106,7 +109,7 @@ def sizes_in(node: Node) -> list[Size]:
     """Each of a few numbers, as a function of the counts, is worked out for all values of those."""
     counts, sizes = dict[str, int](), []
     for at, formula in enumerate(_formulas(node, counts)):
-        if formula.extents:
+        if formula.extents and all(x.op != "symbol" for x in formula.walk()):
             sizes.append(Size(as_size(formula)))
             continue
         found = _values_of(formula, counts)
@@ -147,7 +150,8 @@ def _values_of(formula: Scalar, counts: dict[str, int]) -> np.ndarray:
     nodes = list(formula.walk())
     if any(x == _UNKNOWN or not isinstance(x, Scalar) for x in nodes):
         raise Unreadable(AT_RUN_TIME)
-    used = {x.data[0]: counts[x.data[0]] for x in nodes if x.op == "symbol"}
+    used = {x.data[0]: (0, counts[x.data[0]]) for x in nodes if x.op == "symbol"}
+    used |= {x.name: (x.least, x.most) for x in extent.symbols(formula)}
     points = max(2, math.floor(_MOST_POINTS ** (1 / max(1, len(used)))))
-    grids = np.ix_(*(np.linspace(0, most, min(most + 1, points)).round() for most in used.values()))
+    grids = np.ix_(*(np.linspace(a, b, min(b - a + 1, points)).round() for a, b in used.values()))
     return evaluate_at(formula, dict(zip(used, grids, strict=True)))

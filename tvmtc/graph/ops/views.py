@@ -8,7 +8,7 @@ import numpy as np
 
 from tvmtc.graph import limits
 from tvmtc.graph.ir import CHEAP, CONSTANT, Node, Padding, Unreadable, operator, require_size
-from tvmtc.graph.ops.elementwise import spread
+from tvmtc.graph.ops.elementwise import same_shape, spread
 from tvmtc.graph.value import Value
 from tvmtc.workload.conv import Shape, by
 from tvmtc.workload.expression import Scalar, apply, where
@@ -238,9 +238,8 @@ def _border(mode: str, at: Index, size: int) -> Index:
 
 @operator()
 def joined(*parts: Value, axis: int) -> Value:
-    across = zip(*(replaced(part.shape, axis) for part in parts), strict=False)
-    alike = len({(part.dtype, part.rank) for part in parts}) == 1
-    if not alike or not all(require_same(size, first) for first, *others in across for size in others):
+    across = replaced(parts[0].shape, axis)
+    if not all(x.dtype == parts[0].dtype and same_shape(replaced(x.shape, axis), across) for x in parts):
         raise Unreadable("its operands' shapes or types differ")
     starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
 

@@ -15,6 +15,7 @@ from tvmtc.graph.ops.elementwise import binary, cast, compute
 from tvmtc.graph.ops.sizes import counted, marked, settled
 from tvmtc.graph.value import Value
 from tvmtc.workload.expression import COMPUTED_IN, Scalar, apply, clip, number, where
+from tvmtc.workload.extent import varies
 from tvmtc.workload.index import Index, axes, fixed
 
 Axes = dict[int, Node]  # the length of each axis that has one
@@ -113,7 +114,7 @@ class Lengths:
         for at, x in enumerate(node.inputs):
             for axis, length in (pair for pair in self.of(x).items() if (at, pair[0]) not in done):
                 places = {index[axis] for operand, index in reads if operand == at}
-                factors = ((to, size // x.shape[axis]) for to, size in enumerate(node.shape))
+                factors = ((to, size // x.shape[axis]) for to, size in enumerate(node.shape) if not varies(size))
                 (target, factor), *_ = ((to, k) for to, k in factors if k and places == {own[to] // k} != {fixed(0)})
                 found.setdefault(target, binary("multiply", length, factor) if factor > 1 else length)
         return found

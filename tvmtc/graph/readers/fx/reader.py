@@ -8,7 +8,6 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvmtc.graph.ir import FAILURES, OPAQUE, Node, RangeProblem, Source, Unreadable, constant, explain
 from tvmtc.graph.ops import composites, views
-from tvmtc.graph.ops.elementwise import cast
+from tvmtc.graph.ops.elementwise import cast, same_shape
 from tvmtc.graph.ops.layers import CONV
 from tvmtc.graph.readers.fx.operators import OF_SIZES, SPELLINGS
 from tvmtc.graph.readers.fx.symbols import Symbols
@@ -120,12 +119,7 @@ class Reader(Builder, TorchDispatchMode):
                 raise Unreadable(UNSUPPORTED)
             found = spelling(wanted[0] if len(wanted) == 1 else wanted, *operands)
             nodes = [cast(x, y.dtype) for x, y in zip(tree_leaves(found), wanted, strict=False)]
-            sizes = (
-                pair
-                for x, y in zip(nodes, wanted, strict=False)
-                for pair in zip_longest(x.shape, y.shape, fillvalue=-1)
-            )
-            if not all(extent.require_same(*pair) for pair in sizes):
+            if not all(same_shape(x.shape, y.shape) for x, y in zip(nodes, wanted, strict=False)):
                 raise Unreadable("PyTorch gives it another shape than tvmtc does")
         except FAILURES as error:
             nodes, problem = [], explain(error)
