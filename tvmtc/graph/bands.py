@@ -13,7 +13,8 @@ from tvmtc.workload.extent import Symbol
 from tvmtc.workload.index import Shape
 
 _WIDTH, _MOST_BANDS = 6, 4  # a band's largest inputs over its smallest, while so many bands allow that
-_PROBES = (0.15, 0.85)  # of the way through a band
+#: Of the way through a band, for each symbol in turn. So the probes differ in their proportions too.
+_PROBES = ((0.0, 0.2, 0.1), (0.5, 0.05, 0.2), (0.1, 0.7, 0.45), (0.9, 0.3, 0.55), (0.5, 0.95, 0.8), (1.0, 0.8, 0.9))
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def bands_of(inputs: Sequence[Shape]) -> list[Band]:
     found = {}  # by the elements of the typical shape
     for at in range(count):
         typical = {x.name: _round(x, at / count, (at + 1) / count) for x in symbols}
-        others = [{x.name: x.step * round(_steps(x, (at + way) / count)) for x in symbols} for way in _PROBES]
+        ways = (zip(symbols, itertools.cycle(probe)) for probe in _PROBES)
+        others = [{x.name: x.step * round(_steps(x, (at + way) / count)) for x, way in each} for each in ways]
         found[extent.at(total, typical)] = typical, others
     ends = [*(math.isqrt(a * b) for a, b in itertools.pairwise(sorted(found))), extent.most(total)]
     return [Band(end, *found[middle]) for end, middle in zip(ends, sorted(found), strict=True)][::-1]
