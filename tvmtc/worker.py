@@ -9,7 +9,6 @@ import importlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -17,11 +16,13 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import Popen
+from types import ModuleType
 from typing import IO, Any
 
 from tvmtc.errors import UserError, brief
 
-_START_SECONDS = 300
+START_SECONDS = 300
 _FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
 
 
@@ -55,7 +56,7 @@ class Worker:
     def __init__(self, module: str, *, nice: int = 0, environment: Mapping[str, str] | None = None) -> None:
         self._environment = dict(environment or {})
         self._command = [sys.executable, "-c", f"from tvmtc.worker import serve; serve({module!r}, {nice})"]
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Popen[bytes] | None = None
         self._lock, self._closed = threading.Lock(), False
         self._output: IO[bytes]
 
@@ -66,8 +67,8 @@ class Worker:
                 raise Closed("the worker was closed")
             if self._process:
                 return
-            _spawner(os.getpid()).submit(self._spawn).result()
-        self._receive(_START_SECONDS)
+            self._spawn()
+        self._receive(START_SECONDS)
 
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
@@ -75,16 +76,21 @@ class Worker:
         # The package may be importable only through the parent's own sys.path. BLAS pools would fight for the cores.
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
         quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
-        with theirs:
-            self._process = subprocess.Popen(
-                self._command,
-                stdin=theirs.fileno(),
-                stdout=self._output,
-                stderr=self._output,
-                env={**os.environ, **quiet, **self._environment, "PYTHONPATH": path},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
-        self._connection = Connection(ours.detach())
+        with ours, theirs:
+            environment = {**os.environ, **quiet, **self._environment, "PYTHONPATH": path}
+            self._process = self._launch(theirs.fileno(), environment)
+            self._connection = Connection(ours.detach())
+
+    def _launch(self, connection: int, environment: dict[str, str]) -> Any:
+        """A child dies with the thread that started it, so a lasting one does. Ctrl-C is the parent's to handle."""
+        files: dict[str, Any] = {"stdin": connection, "stdout": self._output, "stderr": self._output}
+        launch = functools.partial(Popen, self._command, env=environment, start_new_session=True, **files)
+        return _spawner(os.getpid()).submit(launch).result()
+
+    def _kill(self, process: Any) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with the linker, or whatever else it has started
+        process.wait()
 
     def call(self, function: str, *arguments: Any, timeout: float | None) -> Any:
         """If the worker is killed from outside, a new one gets the call again."""
@@ -123,9 +129,7 @@ class Worker:
             process, self._process = self._process, None
             if not process:
                 return "the worker was stopped"
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with the linker, or whatever else it has started
-            process.wait()
+            self._kill(process)
             with self._output as output:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 1000))
                 lines = output.read().decode(errors="replace").strip().splitlines()
@@ -147,7 +151,7 @@ class Worker:
 
 @functools.cache
 def _spawner(process: int) -> ThreadPoolExecutor:
-    """A child dies with the thread that started it, so a lasting one starts them all. A fork needs its own."""
+    """A fork of this process needs its own."""
     return ThreadPoolExecutor(1, "spawner")
 
 
@@ -161,17 +165,29 @@ def _full_disk(complaint: str) -> UserError | None:
     )
 
 
-def serve(module_name: str, nice: int) -> None:
-    """The child's main loop. Its standard input is the connection to the parent."""
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the parent, even inside a hung kernel
-    os.nice(nice)
+@functools.cache
+def parent() -> Connection:
+    """The child's end of the connection, which it gets as its standard input."""
     connection = Connection(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a child that held the connection open would hide our death
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)  # a child that held the connection open would hide our death
+    return connection
+
+
+def imported(name: str) -> ModuleType:
     gc.disable()  # imports make little garbage, and looking for it takes a sixth of their time
-    module = importlib.import_module(module_name)
+    module = importlib.import_module(name)
     gc.freeze()
     gc.set_threshold(20_000)  # nor do plans, of which there are thousands
     gc.enable()
+    return module
+
+
+def serve(module_name: str, nice: int) -> None:
+    """The child's main loop."""
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the parent, even inside a hung kernel
+    os.nice(nice)
+    connection, module = parent(), imported(module_name)
     connection.send((None, None))
     with contextlib.suppress(EOFError):
         while True:

@@ -28,7 +28,7 @@ def test_the_bar_shows_and_ctrl_c_ends_everything(emulated, tmp_path):
     try:
         while not re.search(rb"best [\d.]+ us, \d+:\d\d left", shown):
             shown += os.read(screen, 4096)
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):  # the end of a terminal's output
             while chunk := os.read(screen, 4096):

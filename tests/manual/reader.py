@@ -23,7 +23,6 @@ from tests.manual import pages
 from tests.record.samples import ansor_record
 from tvmtc.cli.main import main
 from tvmtc.errors import UserError, brief
-from tvmtc.record import log
 from tvmtc.tuning import run
 from tvmtc.tuning.builder import pool
 from tvmtc.tuning.measure import devices
@@ -74,7 +73,8 @@ def sit_down(folder):
     """Write the files that the pages take for granted."""
     os.chdir(folder)
     pool.Worker = devices.Worker = Thread
-    run.tune, log.shipped = _briefly, functools.cache(log.shipped)
+    pool.Fork = lambda origin, **_: Thread(origin.module)
+    run.tune = _briefly
     nodes = [node("Conv", "x,w", "conv1", pads=[1] * 4), node("Relu", "conv1", "features")]
     write_onnx(folder / "model.onnx", nodes, {"x": X.shape}, w=(16, 3, 3, 3))
     write_onnx(folder / "retrained.onnx", nodes, {"x": X.shape}, w=weights(16, 3, 3, 3, seed=1))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from tvmtc.forking import Fork, Origin
 from tvmtc.kernels import outside
 from tvmtc.kernels.candidate import Candidate
 from tvmtc.kernels.template import Knobs
@@ -18,6 +19,7 @@ from tvmtc.worker import Worker
 from tvmtc.workload.extent import Values
 from tvmtc.workload.gpu import Gpu
 
+_MODULE = "tvmtc.tuning.builder.compile"
 _PATIENT_SECONDS = 600.0  # for a kernel that is needed, unlike one candidate among many
 
 
@@ -29,7 +31,9 @@ class Builders:
         self._parcels = outside.parcels()
         self._threads = ThreadPoolExecutor(self.jobs, "builder")
         self._local = threading.local()
-        self._workers = [Worker("tvmtc.tuning.builder.compile", nice=10) for _ in range(self.jobs)]
+        self._origin = Origin(_MODULE)
+        several = self.jobs > 1
+        self._workers = [Fork(self._origin, nice=10) if several else Worker(_MODULE, nice=10) for _ in range(self.jobs)]
         self._unclaimed = list(self._workers)
         cache.evict()
 
@@ -38,7 +42,7 @@ class Builders:
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
+        for worker in (*self._workers, self._origin):
             worker.close()
 
     def warm_up(self) -> None:
