@@ -42,7 +42,6 @@ class Supply:
 
 
 Supplies = list[Supply] | str  # or why there are none
-_shipped = functools.cache(shipped)
 
 
 @functools.cache
@@ -65,7 +64,7 @@ class Supplier:
         pool = Builders(gpu, jobs) if jobs > 1 else contextlib.nullcontext(_lasting_builder(gpu, os.getpid()))
         with ThreadPoolExecutor(2 * jobs) as threads, pool as builders:
             builders.warm_up()
-            picker, tasks = Picker(builders, self.logs, _shipped()), [_assignment(conv, gpu) for conv, _ in wanted]
+            picker, tasks = Picker(builders, self.logs, shipped()), [_assignment(conv, gpu) for conv, _ in wanted]
             tuned = [self.tune(picker, task, ordinal) for task in tasks]
             orders = zip(wanted, tasks, tuned, strict=True)
             yield {request: threads.submit(self._built, picker, task, new, request[1]) for request, task, new in orders}

@@ -127,9 +127,12 @@ class _Shipped(History):
         return rows
 
 
+_opened = functools.cache(_Shipped)
+
+
 def shipped() -> History:
     """The logs that come with tvmtc."""
-    return _Shipped(paths.shipped("tuning_logs"))
+    return _opened(paths.shipped("tuning_logs"))
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:

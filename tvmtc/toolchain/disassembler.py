@@ -15,7 +15,8 @@ def find_disassembler() -> str:
 
 
 def disassemble(cubin: Path) -> str:
-    done = subprocess.run([find_disassembler(), "-c", cubin.resolve()], capture_output=True, text=True)
+    command = [find_disassembler(), "--print-code", "--no-dataflow", str(cubin.resolve())]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise UserError(f"nvdisasm cannot read {cubin}: {done.stderr.strip()}", "run `tvmtc doctor`")
     return done.stdout

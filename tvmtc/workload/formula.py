@@ -1,5 +1,6 @@
 """Any operator whose elements one expression gives."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -137,10 +138,14 @@ def _reached(offsets: Sequence[Any], size: int) -> int:
         bits, (first, last) = 1, offset.bounds
         if first < 0 or last >= min(size, 2**31):  # its terms depend on each other, or it would take too many bits
             return most
-        for atom, factor in sorted(offset.terms.items(), key=lambda term: abs(term[1])):
-            done, values = 1, atom.data[1] - atom.data[0] + 1
+        terms = sorted((abs(factor), atom.data[1] - atom.data[0] + 1) for atom, factor in offset.terms.items())
+        spans = itertools.accumulate((step * (values - 1) for step, values in terms), initial=0)
+        if len(offsets) == 1 and all(step > span for (step, _), span in zip(terms, spans, strict=False)):
+            return min(most, math.prod(values for _, values in terms))  # no two coincide
+        for step, values in terms:
+            done = 1
             while more := min(done, values - done):
-                bits, done = bits | bits << more * abs(factor), done + more
+                bits, done = bits | bits << more * step, done + more
         union |= bits << first
     return min(most, union.bit_count())
 

@@ -1,10 +1,7 @@
 """Trace, lower and compile one kernel: for a search, a report, an export and PyTorch alike. Workers run these."""
 
 import math
-import os
-import pickle
 import tempfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,13 +38,7 @@ def build(subject: Subject, gpu: Gpu, template: Parcel | None = None) -> Artifac
     if template:
         template.register()
     file = cache.folder_for(repr((subject, gpu, template and template.stamp))) / "kernel"
-    if data := read_cached(file):
-        os.utime(file.parent)
-        cached: Artifact = pickle.loads(zlib.decompress(data))
-        return replace(cached, folder=file.parent)
-    kernel, _ = compile_kernel(subject, gpu)
-    write_cached(file, zlib.compress(pickle.dumps(kernel), 1))
-    return replace(kernel, folder=file.parent)
+    return replace(cache.kept(file, lambda: compile_kernel(subject, gpu)[0]), folder=file.parent)
 
 
 def program(candidate: Candidate, gpu: Gpu, template: Parcel | None = None) -> Program:
@@ -57,10 +48,15 @@ def program(candidate: Candidate, gpu: Gpu, template: Parcel | None = None) -> P
 
 
 def listing(candidate: Candidate, gpu: Gpu, template: Parcel | None = None) -> Listing:
-    built, tir = build(candidate, gpu, template), str(tracing.trace(candidate, gpu)[0].script())
-    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
-        cubin.write(built.cubin)
-        return Listing(tir=tir, cuda=built.cuda, ptx=built.ptx, sass=disassemble(Path(cubin.name)))
+    built = build(candidate, gpu, template)
+
+    def read() -> Listing:
+        tir = str(tracing.trace(candidate, gpu)[0].script())
+        with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+            cubin.write(built.cubin)
+            return Listing(tir=tir, cuda=built.cuda, ptx=built.ptx, sass=disassemble(Path(cubin.name)))
+
+    return cache.kept(built.folder / "listing", read)  # the disassembler takes longer than NVRTC
 
 
 def predict_traces(variant: Variant, strategy: str, gpu: Gpu) -> list[Any]:
@@ -83,11 +79,16 @@ def favourites(
 
     With a `form`, only those that take their weights in it. Where its sizes vary, it is judged at the `probes`.
     """
-    if variant.inner.symbols:
-        return probing.favourites(variant, prior, count, gpu, probes, form)
-    ranking = Ranking(variant, gpu, prior, asked=asked)
-    ranking.plans = [plan for plan in ranking.plans if not form or form_of(plan) == form]
-    return ranking.favourites(count) if ranking.plans else []
+
+    def rank() -> list[tuple[Candidate, float]]:
+        if variant.inner.symbols:
+            return probing.favourites(variant, prior, count, gpu, probes, form)
+        ranking = Ranking(variant, gpu, prior, asked=asked)
+        ranking.plans = [plan for plan in ranking.plans if not form or form_of(plan) == form]
+        return ranking.favourites(count) if ranking.plans else []
+
+    question = repr((variant, prior, prior.stamp, count, gpu, asked, form, probes))
+    return cache.kept(cache.folder_for(question) / "favourites", rank)
 
 
 def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:

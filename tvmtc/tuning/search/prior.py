@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvmtc import paths
 from tvmtc.errors import UserError
 from tvmtc.kernels.candidate import TVMTC
 from tvmtc.kernels.catalogue import TEMPLATES
@@ -36,6 +37,11 @@ _SETTINGS = {"max_depth": _DEPTH, "eta": 0.1, "colsample_bytree": 0.6, "min_chil
 class Prior:
     sm: int = 0  # the architecture. One that has no trees is left to the performance model.
 
+    @property
+    def stamp(self) -> str:
+        """It changes with whatever may change a prediction."""
+        return f"{_code()} {load(self.sm).get('digest')}"
+
     def predict(self, rows: np.ndarray) -> np.ndarray:
         """Logarithms of microseconds. A template that no log has is left to the performance model."""
         if not (trees := load(self.sm)):
@@ -43,6 +49,11 @@ class Prior:
         if (trees["format"], trees["width"]) != (FORMAT, rows.shape[1]):
             raise UserError("the cost model was trained on other features", "run `python scripts/ship_logs.py`")
         return np.asarray(rows[:, 0] + _evaluate(trees, rows) * np.isin(rows[:, 1], trees["templates"]))
+
+
+@functools.cache
+def _code() -> str:
+    return paths.fingerprint("tuning")
 
 
 @functools.cache
