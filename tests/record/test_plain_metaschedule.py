@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 from tests.manual.pages import block_with
+from tvmtc.compat.importing import NO_FILES
 from tvmtc.compat.meta_schedule import Schedule, Trace, ms
 from tvmtc.kernels.default_rules.rules import replay
 from tvmtc.kernels.definition import definition
@@ -18,8 +19,10 @@ from tvmtc.workload.conv import CHANNELS_FIRST, Conv
 GPU = CARDS["h100"]
 STEM = Conv(in_channels=3, out_channels=64, image=(224, 224), window=7, padding=3, layout=CHANNELS_FIRST)
 PLAIN = f"""
-import json, os, sys
+import inspect, json, os, sys
 
+inspect.modulesbyfile.update(dict.fromkeys({NO_FILES}, ""))  # for speed alone
+sys.modules["torch"] = None
 os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"  # stop at the CUDA source
 {block_with("tvm", "JSONDatabase").replace("te/log/h100", "databases")}
 assert "mma_sync" in library.imports[0].inspect_source("cuda")

@@ -1,16 +1,26 @@
 """Importing TVM in half the time. Every worker pays for it."""
 
 import importlib
+import inspect
 import sys
 import types
 from typing import Any
 
 _LOADER = "tvm.backend._autoload_backends"
+NO_FILES = (
+    "<ast>",
+    "<string>",
+    "<frozen runpy>",
+    "<frozen importlib._bootstrap>",
+    "<frozen importlib._bootstrap_external>",
+)
 _NAMED = "tirx.s_tir.ldg32"
 
 
 def import_tvm() -> None:
     """TVM's first error costs 0.3 s or more, for the symbols of its backtrace. Its import makes over a hundred."""
+    # TVMScript inspects the stack for each function, and a frame that has no file sends that through every module.
+    inspect.modulesbyfile.update(dict.fromkeys(NO_FILES, ""))
     if "tvm" in sys.modules:
         return
     # It imports PyTorch wherever that is installed, which takes seconds. Its own users have it loaded.

@@ -1,4 +1,4 @@
-"""The tensor intrinsics that the default rules name, without the 20 s that TVM takes to define all it has."""
+"""The tensor intrinsics that the default rules name, without the seconds that TVM takes to define all it has."""
 
 import ast
 import base64

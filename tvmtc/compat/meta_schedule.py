@@ -26,7 +26,7 @@ tvm.s_tir.schedule._ffi_api.TraceGetDecision.release_gil = False
 
 
 def tune_context(**kwargs: Any) -> Any:
-    """`ms.TuneContext`, kept from importing the intrinsics of every back end, which takes 20 s."""
+    """`ms.TuneContext`, kept from importing the intrinsics of every back end, which takes seconds."""
     with _LOCK:
         blank = types.ModuleType(_ALL_INTRINSICS)
         hidden = sys.modules.setdefault(_ALL_INTRINSICS, blank) is blank
