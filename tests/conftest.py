@@ -1,12 +1,14 @@
+import contextlib
+import gc
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests import emulator
+from tests import emulator, forks
+from tvmtc import worker
 from tvmtc.toolchain import driver
 
 ROOT = Path(__file__).parents[1]
@@ -25,9 +27,18 @@ def has_gpu():
 
 def pytest_configure(config):
     """Each of xdist's processes keeps to its share of the cores, and so starts no more builders or threads."""
-    if worker := getattr(config, "workerinput", None):
-        cores, at = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
-        os.sched_setaffinity(0, cores[at % len(cores) :: worker["workercount"]])
+    if share := getattr(config, "workerinput", None):
+        cores, at = sorted(os.sched_getaffinity(0)), int(share["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[at % len(cores) :: share["workercount"]])
+    else:
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(forks.origins())
+    worker.Popen = forks.start
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all those modules stay
 
 
 def pytest_collection_modifyitems(items):
@@ -49,10 +60,24 @@ def pytest_xdist_make_scheduler(config, log):
     return Scheduling(config, log) if config.getvalue("dist") == "load" else None
 
 
+@pytest.fixture(scope="session")
+def share_kernels(request, tmp_path_factory):
+    """Makes a cache use the kernels of xdist's other processes. The rest, such as the turns on a card, is its own."""
+    own = tmp_path_factory.getbasetemp()
+
+    def share(cache, kind):
+        (common := (own.parent if hasattr(request.config, "workerinput") else own) / kind).mkdir(exist_ok=True)
+        Path(cache).mkdir(exist_ok=True)
+        Path(cache, "kernels").symlink_to(common)
+
+    return share
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, share_kernels):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TVMTC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TVMTC_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
+        share_kernels(cache, "real-kernels")
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("TVMTC_RPC_CERTIFICATE", str(tmp_path_factory.mktemp("home") / "rpc.pem"))
@@ -69,14 +94,22 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def emulated(tmp_path_factory, private_cache):
+def emulated(tmp_path_factory, private_cache, share_kernels):
     """An environment in which processes see an emulated H100."""
-    return emulator.environment(tmp_path_factory.mktemp("emulator"))
+    environment = emulator.environment(tmp_path_factory.mktemp("emulator"))
+    share_kernels(environment["TVMTC_CACHE"], "emulated-kernels")
+    return environment
 
 
 @pytest.fixture(scope="session")
 def no_gpu(private_cache):
     return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def ordinary_workers(monkeypatch):
+    """They are children of this process, and no forks."""
+    monkeypatch.setattr(worker, "Popen", subprocess.Popen)
 
 
 @pytest.fixture
@@ -91,8 +124,7 @@ def tvmtc(no_gpu):
 
     def run(*arguments, cwd, env=no_gpu, status=0):
         path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
-        command = [sys.executable, "-m", "tvmtc", *map(str, arguments)]
-        done = subprocess.run(command, cwd=cwd, env={**env, "PYTHONPATH": path}, capture_output=True, text=True)
+        done = forks.python("-m", "tvmtc", *arguments, cwd=cwd, env={**env, "PYTHONPATH": path})
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == status, done.stderr
         return done

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from tests import forks
+
 ROOT = Path(__file__).parents[1]
 PATIENT = 120
 
@@ -38,7 +40,7 @@ class Command:
         path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, "-m", "tvmtc", *map(str, arguments)]
-        self.process = subprocess.Popen(command, cwd=cwd, env={**env, "PYTHONPATH": path}, **pipes)
+        self.process = forks.start(command, cwd=cwd, env={**env, "PYTHONPATH": path}, children=True, **pipes)
 
     def __enter__(self):
         return self

@@ -174,8 +174,9 @@ def test_local_and_remote_cards_of_the_target_work_at_once(served, emulated, tmp
     """Every kernel hangs, so each card keeps one of the first three. The run's death frees them all."""
     env = with_cards(emulated, tmp_path, HANGING, RTX3090, HANGING)
     arguments = ("--trials", 12, "--devices", "all", "--target", "h100", "--rpc", served.tracker, "--rpc-key", "slow")
+    elsewhere = {"TVMTC_CACHE": str(tmp_path / "server")}  # or it would take turns with the local GPU 0
     with (
-        joining(served, "slow", emulated | HANGING) as server,
+        joining(served, "slow", emulated | HANGING | elsewhere) as server,
         Command(*TUNE, *arguments, cwd=tmp_path, env=env) as run,
     ):
         until(lambda: sum(has_loaded(x, "kernel.so") for x in run.workers("bench") + server.workers("bench")) == 3)

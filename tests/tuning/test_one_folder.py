@@ -13,6 +13,7 @@ from tvmtc.record.folder import RunFolder
 STRATEGIES = ("tvmtc", "metaschedule", "ansor")
 PLAIN_READER = """
 import json, sys
+sys.modules["torch"] = None  # which TVM would take seconds to import
 from tvm.s_tir import meta_schedule as ms
 database = ms.database.JSONDatabase(work_dir=sys.argv[1])
 workload = database.get_all_tuning_records()[0].workload

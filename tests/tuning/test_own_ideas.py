@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 
 import tvmtc as api
+from tests import forks
 from tests.processes import ROOT
 from tests.runs import SMALL, logged_rows
 
@@ -34,7 +33,7 @@ def layers():
 
 def python(*arguments, cwd, env):
     env = {**env, "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))}
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True)
+    done = forks.python(*arguments, cwd=cwd, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from tests.runs import CONV, trial
+from tests.runs import trial
 from tvmtc.kernels.candidate import Candidate
 from tvmtc.kernels.catalogue import plans
 from tvmtc.kernels.default_rules import rules
@@ -19,9 +19,10 @@ from tvmtc.tuning.search.budget import Budget
 from tvmtc.tuning.search.scheduler import run_tasks
 from tvmtc.tuning.search.task import Task
 from tvmtc.workload.cards import CARDS
+from tvmtc.workload.conv import Conv
 
 GPU = CARDS["rtx3090"]
-VARIANT = Variant(replace(CONV, in_channels=32, out_channels=32, image=(8, 8)))
+VARIANT = Variant(Conv(in_channels=32, out_channels=32, image=(64,), window=1))
 
 
 def submit(candidate):
@@ -40,6 +41,7 @@ def test_nothing_is_tried_or_recorded_twice(strategy, tmp_path, monkeypatch):
         run_tasks([task], GPU, threads=1, seed=0)
         return task.trials, model
 
+    monkeypatch.setattr(rules, "_GENERATIONS", 1)
     first, _ = search(tmp_path / "first", [])
     failed = [replace(each, measurement=trial(outcome="crashed").measurement) for each in first]
     assert not {each.candidate for each in search(tmp_path / "failed", failed)[0]} & {each.candidate for each in first}

@@ -70,6 +70,6 @@ def test_none_is_wrong_and_few_are_refused(tmp_path):
             graph = case.model.graph
             tensors = all(x.type.HasField("tensor_type") for x in (*graph.input, *graph.output))
             if tensors and "_expanded" not in case.name:
-                outcomes[outcome_of(case, tmp_path / "case.onnx")].append(case.name)
+                outcomes[outcome_of(case, tmp_path / f"{case.name}.onnx")].append(case.name)
     assert outcomes["wrong"] == []
     assert len(outcomes["passed"]) >= 1250, outcomes["refused"]

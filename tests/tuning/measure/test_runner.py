@@ -64,7 +64,7 @@ def test_a_hang_costs_one_trial(emulated, programs, monkeypatch):
         assert (hung.outcome, hung.time_us, runner.measure(good).result().outcome) == ("timed_out", None, "valid")
 
 
-def test_a_worker_that_is_killed_mid_kernel_costs_no_trial(emulated, programs):
+def test_a_worker_that_is_killed_mid_kernel_costs_no_trial(emulated, programs, ordinary_workers):
     with runner_with(emulated, "hang") as runner:
         measuring = runner.measure(programs[1])
         (worker,) = until(lambda: [child for child in psutil.Process().children() if has_loaded(child, "kernel.so")])

@@ -19,6 +19,7 @@ from tvmtc.tuning.search.ranking import Ranking
 from tvmtc.tuning.search.scheduler import run_tasks
 from tvmtc.tuning.search.task import Task
 from tvmtc.workload.cards import CARDS
+from tvmtc.workload.conv import Conv
 
 GPU = CARDS["rtx3090"]
 LAYER = replace(CONV, in_channels=124, out_channels=128, image=(28, 28))
@@ -87,9 +88,9 @@ def test_an_error_comes_through_the_scheduler_as_itself(search, monkeypatch):
 
 
 def test_a_baseline_search_gets_past_the_warm_up(search):
-    model = rules.cost_model(2)
+    model, variant = rules.cost_model(2), Variant(Conv(in_channels=64, out_channels=64, image=(256,), window=1))
     trials = model.num_warmup_samples + 17  # one batch is under way when the model is first trained
-    (task,) = search({Variant(LAYER): RulesProposer(Variant(LAYER), "ansor", GPU, model, share=16)}, trials)
+    (task,) = search({variant: RulesProposer(variant, "ansor", GPU, model, share=16)}, trials)
     assert (task.problem, len(task.trials)) == ("", trials)
     assert model.data_size >= model.num_warmup_samples
     assert model.booster is not None

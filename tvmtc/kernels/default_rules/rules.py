@@ -13,6 +13,7 @@ from tvmtc.workload.op import Op
 
 #: A tensor-core candidate costs over twice as much to replay, verify and describe, and its space is far smaller.
 _POPULATION_PER_TRIAL = {"ansor": 2, "metaschedule": 1}
+_GENERATIONS = 3
 
 
 def space_generator(strategy: str, gpu: Gpu) -> Any:
@@ -24,7 +25,7 @@ def search_strategy(strategy: str, batch: int = 64) -> Any:
     """A batch costs the same however few of its candidates are taken, so the population follows its size."""
     population = max(16, _POPULATION_PER_TRIAL[strategy] * batch)
     return ms.search_strategy.EvolutionarySearch(
-        population_size=population, genetic_num_iters=3, init_min_unmeasured=2, max_fail_count=50
+        population_size=population, genetic_num_iters=_GENERATIONS, init_min_unmeasured=2, max_fail_count=50
     )
 
 
