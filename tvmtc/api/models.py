@@ -8,14 +8,11 @@ from typing_extensions import Unpack
 
 from tvmtc.api.arguments import Code, File, Selection, as_typed, is_file_name, is_from_pytorch
 from tvmtc.errors import UserError
-from tvmtc.graph.bands import bands_of
 from tvmtc.graph.cut import Cut
-from tvmtc.graph.load import load, load_model, selected, sized, traced
-from tvmtc.graph.model import Model
+from tvmtc.graph.load import at_one_shape, load, load_model, selected, traced
 from tvmtc.graph.readers.recipe import network_of
-from tvmtc.workload import extent
 from tvmtc.workload.layer import Network
-from tvmtc.workload.op import Op, by
+from tvmtc.workload.op import Op
 
 
 def tasks(source: File | Op | Code = None, **selection: Unpack[Selection]) -> Network:
@@ -23,12 +20,7 @@ def tasks(source: File | Op | Code = None, **selection: Unpack[Selection]) -> Ne
 
     Those of a range of shapes are at a typical one.
     """
-    network = layers_of(source, selection)
-    if not (isinstance(network, Model) and network.symbols):
-        return network
-    values = bands_of(network.input_shapes)[0].typical
-    note = f"These are the layers at {' and '.join(map(by, extent.at(network.input_shapes, values)))}."
-    return replace(sized(network, values), notes=(*network.notes, note))
+    return at_one_shape(layers_of(source, selection))
 
 
 def layers_of(source: File | Op | Code, selection: Selection) -> Network:

@@ -16,13 +16,14 @@ from tvmtc.exporting import reference as references
 from tvmtc.exporting.building import frames
 from tvmtc.exporting.running import overflow
 from tvmtc.exporting.running.runtime import Model
-from tvmtc.exporting.shapes import Fit, Shapes, spelt
+from tvmtc.exporting.shapes import Fit, Shapes
 from tvmtc.graph.load import traced
 from tvmtc.graph.readers.input_shapes import parse_all
 from tvmtc.precision.agreement import Agreement
 from tvmtc.precision.images import Numbers, Preprocessing
 from tvmtc.workload import extent
 from tvmtc.workload.arrays import Arrays
+from tvmtc.workload.op import by
 
 
 def load(library: File) -> Model:
@@ -106,9 +107,9 @@ def run(
 
 def _asked_for(shapes: Shapes, asked: Sequence[str]) -> Fit:
     """An input that is not named follows the others, where they share a size."""
-    given = parse_all(asked, {x.name: tuple(map(spelt, zip(x.shape))) for x in shapes.inputs})
-    if extent.symbols(given):
+    if any(".." in text.rpartition("=")[2] for text in asked):
         raise UserError("--input-shape has a range, and a run has one shape", "give a number for each size")
+    given = parse_all(asked, {x.name: tuple(by([size]) for size in x.shape) for x in shapes.inputs})
     pairs = (pair for x in shapes.inputs for pair in zip(x.shape, given.get(x.name, ()), strict=False))
     stated = {size: value for size, value in pairs if extent.varies(size)}
     others = zip(shapes.inputs, shapes.usual.inputs, strict=True)

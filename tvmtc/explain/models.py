@@ -70,7 +70,7 @@ def read(
     network: Network | None = None,
 ) -> ModelFindings:
     """`network` is what the other arguments give, if that has been read."""
-    from tvmtc.graph.load import load  # these are slow to import, and profiles do without them
+    from tvmtc.graph.load import at_one_shape, load  # these are slow to import, and profiles do without them
     from tvmtc.graph.model import Model
     from tvmtc.tuning.passes import with_passes
 
@@ -84,13 +84,14 @@ def read(
     for option, texts in {"--input-shape": input_shapes, "--inputs": inputs, "--outputs": outputs}.items():
         words += [word for text in texts for word in (option, text)]
     training = passes not in (None, "fwd")
-    if training and isinstance(network, Model):
-        network = network.plainly()
+    shown = at_one_shape(network)
+    if training and isinstance(shown, Model):
+        shown = shown.plainly()
     findings = tuple(
         examine(it, chip, words + _selecting(it, passes, source is not None), network.connected)
-        for it in with_passes(network, passes).layers
+        for it in with_passes(shown, passes).layers
     )
-    found = ModelFindings(source or network.name, chip, findings, network.notes)
+    found = ModelFindings(source or network.name, chip, findings, shown.notes)
     if not any(finding.tuned for finding in findings):
         return found
     words += ["--target", chip.target]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tvmtc.errors import UserError
+from tvmtc.graph.bands import bands_of
 from tvmtc.graph.batches import Batch, has_other_ranges, of_one_sample, settle
 from tvmtc.graph.cut import Cut
 from tvmtc.graph.digest import digest_of
@@ -92,6 +93,15 @@ def sized(model: Model, values: extent.Values) -> Model:
     whole = whole if graph.plain else whole.plainly()
     layers = tuple(x for x in whole.layers if nodes.intersection(x.nodes))
     return replace(whole, layers=layers, notes=model.notes, identity=model.identity)
+
+
+def at_one_shape(network: Network) -> Network:
+    """To show its layers. For a range of shapes, it is the one at which a run reports them."""
+    if not (isinstance(network, Model) and network.symbols):
+        return network
+    values = bands_of(network.input_shapes)[0].typical
+    note = f"These are the layers at {' and '.join(map(by, extent.at(network.input_shapes, values)))}."
+    return replace(sized(network, values), notes=(*network.notes, note))
 
 
 def read_graph(origin: Origin) -> Graph:

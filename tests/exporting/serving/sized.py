@@ -15,9 +15,9 @@ from tvmtc.errors import UserError
 from tvmtc.exporting.running import context as contexts
 from tvmtc.toolchain import driver
 
-RANGE = "x=1..3,16,5..14,6..12:2"
+RANGE = "x=1..3,16,5..15,6..12:2"
 #: The least, the most, and one inside each band.
-SHAPES = [(1, 16, 5, 6), (3, 16, 14, 12), (1, 16, 9, 8), (2, 16, 13, 10)]
+SHAPES = [(1, 16, 5, 6), (3, 16, 15, 12), (1, 16, 9, 8), (2, 16, 13, 10)]
 assert_equal = np.testing.assert_equal
 
 
@@ -74,7 +74,7 @@ def bind(library):
 
 def misuse(library):
     model = tvmtc.load(library)
-    for shape in [(4, 16, 5, 6), (1, 16, 4, 6), (1, 16, 15, 6), (1, 16, 5, 7), (1, 8, 5, 6), (1, 16, 5)]:
-        with pytest.raises(UserError, match=r"give \(1..3\)x16x\(5..14\)x\(6..12 by 2\) float16"):
+    for shape in [(4, 16, 5, 6), (1, 16, 4, 6), (1, 16, 16, 6), (1, 16, 5, 7), (1, 8, 5, 6), (1, 16, 5)]:
+        with pytest.raises(UserError, match=r"give \(1..3\)x16x\(5..15\)x\(6..12 by 2\) float16"):
             model(image(shape))
     assert model(image(SHAPES[0]))["y"].shape == (1, 16, 3, 3)

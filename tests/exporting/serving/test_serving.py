@@ -287,9 +287,15 @@ def test_c_takes_any_shape_of_the_range(example, ranged, sized_answers, bare, tm
         sized.image(shape).tofile(tmp_path / "x")
         run(example, ranged, "x".join(map(str, shape)) + "=x", f"y{at}", f"mean{at}", cwd=tmp_path, env=bare)
         assert all((tmp_path / f"{name}{at}").read_bytes() == y.tobytes() for name, y in want.items())
-    for text in ("1x16x5x7", "1x16x15x6", "0x16x5x6"):
+    for text in ("1x16x5x7", "1x16x16x6", "0x16x5x6"):
         said = run(example, ranged, f"{text}=x", cwd=tmp_path, env=bare, status=1)
-        assert f"'x' is {text} float16: give (1..3)x16x(5..14)x(6..12 by 2) float16" in said
+        assert f"'x' is {text} float16: give (1..3)x16x(5..15)x(6..12 by 2) float16" in said
+
+
+def test_c_runs_more_shapes_than_it_keeps_graphs_for(folder, ranged, bare, tmp_path):
+    sized.image(sized.SHAPES[1]).tofile(tmp_path / "x")
+    said = run(compile_c(HERE / "sweep.c", folder), ranged, "x", cwd=tmp_path, env=bare)
+    assert said == "132 shapes, 1 row for each sample\n"
 
 
 def test_a_range_takes_new_weights(call, ranged, tmp_path):

@@ -23,8 +23,10 @@ from tvmtc.graph.bands import Band, bands_of
 from tvmtc.graph.batches import Batch
 from tvmtc.graph.cut import WHOLE, Cut
 from tvmtc.graph.digest import digest_of
+from tvmtc.graph.model import Model
 from tvmtc.graph.plan import Plan
 from tvmtc.graph.readers.recipe import shipped_paths
+from tvmtc.kernels.template import addressable
 from tvmtc.precision.images import Preprocessing
 from tvmtc.record.folder import RunFolder
 from tvmtc.toolchain.linker import find_linker
@@ -122,6 +124,7 @@ def _naming(progress: Callable[[str], None], gpu: Gpu, stage: str) -> None:
 
 def _source(source: Path | Network, folder: Path | None, options: Options) -> Source:
     model = model_of(folder, options.model if folder else source, options.batch, options.input_shapes, options.cut)
+    _require_reach(model)
     frames, images = declared(options.input_formats, model, options.preprocessing), options.preprocessing
     images = replace(images, mean=(), std=()) if frames else images  # the library then takes pixels as they are
     accuracy = replace(Accuracy.of(options.calibrate, options.tolerance, images), accumulate=options.accumulate)
@@ -155,6 +158,16 @@ def _parts(
     smaller += [started(source, band, largest) for band in bands[1:]]
     built |= {work: work.compiled() for work in smaller}
     return [work.part(kernels) for work, kernels in built.items()]
+
+
+def _require_reach(model: Model) -> None:
+    """At one shape, such a layer runs in parts."""
+    for layer in model.layers:
+        if (op := layer.workload) and op.symbols and not addressable(op):
+            problem = (
+                f"a tensor of {layer.name} reaches {op.most_elements:,} elements, which no kernel of a range takes"
+            )
+            raise UserError(problem, "end the ranges of --input-shape at smaller sizes")
 
 
 def _require_room(plan: Plan, gpu: Gpu) -> None:
