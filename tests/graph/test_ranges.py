@@ -171,6 +171,11 @@ def test_a_step_is_found_for_the_axes_that_need_it(tmp_path):
     assert model.notes == ("For Concat 'y', axis 2 of 'x' must be among the multiples of 2 from 6 to 30.",)
 
 
+def test_a_range_of_one_size_is_that_size(tmp_path):
+    model = load(write(tmp_path, MODELS["stem"]), input_shapes=["x=1..4,8,6..6,7..7"])
+    assert (model.symbols, model.origin.span, model.graph.inputs[0].shape) == ([], (1, 4), (1, 8, 6, 7))
+
+
 def test_inputs_that_must_match_share_their_sizes(tmp_path):
     path = write(tmp_path, [CONV, node("Add", "c,mask", "y")], {"x": (1, 8, "a", "b"), "mask": (1, 1, "c", "d")})
     model = load(path, input_shapes=["x=1,8,4..20,4..20", "mask=1,1,4..20,6..30"])
@@ -237,6 +242,7 @@ def test_a_file_of_fixed_shapes_and_a_tflite_file(tmp_path):
         ([CONV, node("Slice", "c,four,last,two", "y")], "1,8,2..9,4", "Slice 'y': whether 0 is less than 0..4"),
         ([CONV, node("Softmax", "c", "y", axis=0)], "1..4,8,2..9,4", "may mix the samples"),
         ([node("Conv", "x,w", "y")], "1,8,2..9,4", "leaves no output on a 2..9x4 image"),
+        ([CONV, node("Relu", "c", "y")], "1,8,1..99999,1..99999", "the limit is.*\nfix: give --input-shape a narrower"),
         ([node("Conv", "x,w", "y")], "1,8..16,4,4", "how many weights it needs"),
         *(
             ([node("Conv", "x,w", "y")], f"1,8,{x},4", "cannot read")

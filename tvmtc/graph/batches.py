@@ -13,7 +13,7 @@ from tvmtc.text import printable
 Batch = int | str | None  # or a range, as "1..32"
 _RANGE = r"([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})"
 _FIRST_SIZE = re.compile(rf"((?:^|=)[\s\[(]*){_RANGE}(?![0-9])")
-_OTHER_SIZE = re.compile(rf"[xX,]\s*{_RANGE}[^=]*?(?:$|,[^,=]*=)")
+_OTHER_SIZE = re.compile(rf"[xX,]\s*{_RANGE}(?=[^=]*?(?:$|,[^,=]*=))")
 _ONLY_SIZE = re.compile(rf"{_FIRST_SIZE.pattern}[\s,\])]*(?:$|,[^,=]*=)")
 _WASTE = 1.12  # the samples that run over those that were given, in the geometric mean over the range
 
@@ -66,7 +66,7 @@ def settle(batch: Batch, input_shapes: Sequence[str]) -> Settled:
 
 def has_other_ranges(input_shapes: Sequence[str]) -> bool:
     """On any axis but the batch."""
-    return any(map(_OTHER_SIZE.search, input_shapes))
+    return any(int(x[1]) != int(x[2]) for text in input_shapes for x in _OTHER_SIZE.finditer(text))
 
 
 def of_one_sample(input_shapes: Sequence[str]) -> tuple[str, ...]:

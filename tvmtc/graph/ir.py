@@ -48,12 +48,13 @@ def explain(error: Exception) -> str:
         return RangeProblem("it takes only fixed sizes")
     if isinstance(error, UserError):
         return error.problem
-    return str(error) if isinstance(error, Unreadable) else "its operands or attributes are not valid"
+    return error.args[0] if isinstance(error, Unreadable) else "its operands or attributes are not valid"
 
 
 def require_size(elements: int, limit: int) -> None:
     if not elements or not 0 < extent.most(elements) <= limit:
         problem = f"a tensor has {extent.most(elements):,} elements, and the limit is {limit:,}"
+        problem = RangeProblem(problem) if extent.varies(elements) else problem
         raise Unreadable(problem if elements else "it is empty")
 
 

@@ -123,7 +123,8 @@ class Sharing:
         """`width` is the number of values at each point, or 0 to unroll it all."""
         each, most = cdiv(count, self.team), max(1, HELD // max(4, width)) if width else _WINDOW
         if (unrolled := extent.most(each)) > most:
-            unrolled = min(range(most, most // 2, -1), key=lambda size: cdiv(extent.typical(each), size) * size)
+            usual = max(extent.typical(each), cdiv(most, 2))
+            unrolled = min(range(most, min(most // 2, usual - 1), -1), key=lambda size: cdiv(usual, size) * size)
         turn = variable("turn", cdiv(each, unrolled))
         return Loop(turn, [(turn * unrolled + at) * self.team + self.member for at in range(unrolled)], count)
 
