@@ -9,6 +9,7 @@ from tests.exporting.heads import HEADS, Net
 from tests.graph import on_cpu
 from tests.graph.builders import dynamic_tflite, node, onnx_model, save
 from tvmtc.errors import UserError
+from tvmtc.exporting import reference
 from tvmtc.graph.load import load
 from tvmtc.graph.passes import blocks
 from tvmtc.graph.plan import plan
@@ -224,11 +225,12 @@ def test_a_head_gives_what_it_does_at_each_fixed_shape(tmp_path, name):
 
 def test_a_file_of_fixed_shapes_and_a_tflite_file(tmp_path):
     fixed = write(tmp_path, MODELS["stem"], {"x": (1, 8, 8, 8)})
-    lite = save(tmp_path, dynamic_tflite(), "m.tflite")
+    lite = save(tmp_path, dynamic_tflite(bias=True), "m.tflite")
     for path, text, shape in [(fixed, "8,9..30,9..30", (8, 11, 14)), (lite, "13..40,13..40,3", (17, 22, 3))]:
         ranged, static = (load(path, input_shapes=[f"1,{x}"], batch=n) for x, n in ((text, "1..4"), (by(shape), 2)))
         inputs = {ranged.graph.inputs[0]["name"]: drawn(2, *shape)}
         (got,), (want,) = (on_cpu.run(plan(x), inputs).values() for x in (ranged, static))
+        np.testing.assert_allclose(got, *reference.run(path, inputs, 2).values(), atol=0.01 * np.abs(got).max())
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
         assert extent.most(ranged.layers[0].workload.batch) == 4 and ranged.origin.span is None
 

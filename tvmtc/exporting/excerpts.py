@@ -1,4 +1,4 @@
-"""The part of a model file that a cut takes, as a file that its own runtime can run."""
+"""The part of a model file that a cut takes, or the model at other sizes, as a file that its own runtime can run."""
 
 import importlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +21,16 @@ def of_onnx(data: bytes, inputs: Mapping[str, np.ndarray], outputs: Sequence[str
         graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape))
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     return bytes(model.SerializeToString())
+
+
+def resized_onnx(data: bytes, inputs: Mapping[str, np.ndarray]) -> bytes | None:
+    """All of it, if it fixes other sizes than those of the inputs, which ONNX Runtime would then refuse."""
+    from onnx import ModelProto
+
+    graph = ModelProto.FromString(data).graph
+    declared = ((x.type.tensor_type.shape.dim, inputs[x.name].shape) for x in graph.input if x.name in inputs)
+    other = any(0 < axis.dim_value != size for axes, shape in declared for axis, size in zip(axes, shape, strict=False))
+    return of_onnx(data, inputs, [y.name for y in graph.output]) if other else None
 
 
 def _read_by(node: Any) -> Iterator[str]:

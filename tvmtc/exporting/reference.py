@@ -91,9 +91,8 @@ def run(model: Path | Origin, inputs: Arrays, copies: int = 1, outputs: Sequence
         elif kind == "tflite":
             results = _litert(module, path, excerpts.of_tflite(data, inputs, outputs) if outputs else None, samples)
         else:
-            results = _onnx_runtime(
-                module, path, excerpts.of_onnx(data, samples[0], outputs) if outputs else None, samples
-            )
+            part = excerpts.of_onnx(data, samples[0], outputs) if outputs else excerpts.resized_onnx(data, samples[0])
+            results = _onnx_runtime(module, path, part, samples)
     except Exception as error:  # each runtime has exceptions of its own
         raise UserError(f"{title} cannot run {path}: {brief(error)}", "check the model that was exported") from None
     return (
