@@ -168,7 +168,7 @@ class Export:
         return bool(built.exception() or (built.result().spilled_bytes and not self.choices[step].checked))
 
     def part(self, kernels: Mapping[Step, tuple[Candidate, Artifact]]) -> Part:
-        artifacts = {step: extent.mapped(artifact, extent.most) for step, (_, artifact) in kernels.items()}
+        artifacts = {step: _at_most(artifact) for step, (_, artifact) in kernels.items()}
         candidates = {step: candidate for step, (candidate, _) in kernels.items()}
         layers, described = {node: x.candidate for node, x in self.layers.items()}, self._describe(kernels)
         return Part(self.builders.gpu, self.plan, artifacts, self.overwriting(kernels), described, candidates, layers)
@@ -258,6 +258,12 @@ def _launch(step: Step, choice: Choice, kernel: Candidate, gpu: Gpu, values: Val
         source=_source(choice),
         floor_us=float(f"{gpu.floor_us(extent.at(kernel.variant.outer, values)):.4g}"),
     )
+
+
+def _at_most(kernel: Artifact) -> Artifact:
+    """Its packing stays as its plan has it, by which new weights find it again."""
+    arguments, workspace = extent.mapped((kernel.arguments, kernel.workspace), extent.most)
+    return replace(kernel, arguments=arguments, workspace=workspace)
 
 
 def _described(band: Band, kernels: Sequence[Artifact]) -> manifest.Band:
