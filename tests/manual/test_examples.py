@@ -15,7 +15,7 @@ ELSEWHERE = {
     "-- python": "explain/test_live.py has stand-ins for the profilers",
     "cmake": "exporting/serving/test_serving.py builds the example",
     "build/example": "and runs it",
-    "256..1024": "and a smaller range of shapes",
+    "sized.so": "exporting/serving/test_serving.py has a smaller range of shapes",
     "selftest": "cli/test_selftest.py gives it smaller layers",
     "--target orin": "exporting/test_arm.py has the linker",
     "aarch64": "for both",
