@@ -46,6 +46,7 @@ def test_spellings(batch, shapes, wanted):
         (4, ["x=1..8,3"], "more than one batch"),
         (None, ["x=1..8,3,y=1..4,3"], "more than one batch"),
         (None, ["x=1..8,3,t=1..8"], "one axis"),
+        (None, ["x=2..8:2,3,8..9"], "a step on the batch"),
     ],
 )
 def test_bad_spellings(batch, shapes, message):

@@ -15,6 +15,7 @@ _RANGE = r"([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})"
 _FIRST_SIZE = re.compile(rf"((?:^|=)[\s\[(]*){_RANGE}(?![0-9])")
 _OTHER_SIZE = re.compile(rf"[xX,]\s*{_RANGE}(?=[^=]*?(?:$|,[^,=]*=))")
 _ONLY_SIZE = re.compile(rf"{_FIRST_SIZE.pattern}[\s,\])]*(?:$|,[^,=]*=)")
+_STEPPED_FIRST = re.compile(rf"{_FIRST_SIZE.pattern}\s*:[^=]*?(?:$|,[^,=]*=)")
 _WASTE = 1.12  # the samples that run over those that were given, in the geometric mean over the range
 
 
@@ -51,6 +52,8 @@ class Settled(NamedTuple):
 
 
 def settle(batch: Batch, input_shapes: Sequence[str]) -> Settled:
+    if stepped := next(filter(_STEPPED_FIRST.search, input_shapes), None):
+        raise UserError(f"--input-shape '{printable(stepped)}' has a step on the batch", "give it none, as in 1..32")
     spans = {_span(*found.groups()[1:]) for text in input_shapes for found in _FIRST_SIZE.finditer(text)}
     if alone := next(filter(_ONLY_SIZE.search, input_shapes), None):
         problem = f"--input-shape '{printable(alone)}' has a range on an input of one axis, which all samples share"
