@@ -21,6 +21,9 @@ def run(plan, inputs):
     for buffer in plan.buffers:
         if buffer.read:
             arrays[buffer] = buffer.read()
+        elif buffer.beside:
+            conv = extent.at(buffer.beside.step.variant.inner, values)
+            arrays[buffer] = statistics(arrays[buffer.beside], conv, extent.at(buffer.size, values))
         elif step := buffer.step:
             size = extent.at(buffer.size, values)
             result = launch(step, [arrays[source] for source in step.sources], values).astype(buffer.dtype)
@@ -35,6 +38,15 @@ def run(plan, inputs):
     for name, shape in ((name, outputs.pop(other)) for name, other in plan.shapes.items()):
         outputs[name] = outputs[name].ravel()[: shape.prod()].reshape(shape)
     return outputs
+
+
+def statistics(y, conv, size):
+    """Of made-up parts, which add up as a kernel's do: as if they had equally many pixels."""
+    y, parts = y.reshape(conv.batch, -1, conv.out_channels).astype("f8"), size // (2 * conv.batch * conv.out_channels)
+    drift = (np.arange(parts) - (parts - 1) / 2)[:, None] / parts
+    means = y.mean(1, keepdims=True) + drift
+    squares = (y.var(1, keepdims=True) - drift.var()) * y.shape[1] / parts
+    return np.stack(np.broadcast_arrays(means, squares), -1).astype("f4")
 
 
 def part_of(array, step, name, shape):

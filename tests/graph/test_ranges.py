@@ -13,6 +13,7 @@ from tvmtc.exporting import reference
 from tvmtc.graph.load import load
 from tvmtc.graph.passes import blocks
 from tvmtc.graph.plan import plan
+from tvmtc.graph.steps import Abilities
 from tvmtc.rewrite.cast import cast
 from tvmtc.rewrite.variant import Variant
 from tvmtc.workload import extent
@@ -164,6 +165,16 @@ def test_partial_means_that_do_not_divide_the_pixels(tmp_path, monkeypatch):
     plain = {name: Variant(cast(model.nodes[name]["conv"], "float16"), transposed=True) for name in model.nodes}
     assert block.mean == 128
     check(path, plan(model, {**plain, "gate": Variant(block)}), x=drawn(1, 8, 13, 19))
+
+
+def test_a_norm_takes_a_layers_statistics_in_parts_that_do_not_divide_the_pixels(tmp_path):
+    model = load(path := write(tmp_path, MODELS["group norm"]), input_shapes=["x=1..2,8,4..22,4..26"])
+    conv = model.layers[0].workload
+    tiles = -(-conv.image[0] // 8) * -(-conv.image[1] // 16)
+    planned = plan(model, abilities={"c": Abilities(statistics=(conv.batch, tiles, 8, 2))})
+    assert planned.statistics
+    for shape in [(1, 8, 4, 4), (2, 8, 19, 23)]:
+        check(path, planned, x=drawn(*shape))
 
 
 def test_a_step_is_found_for_the_axes_that_need_it(tmp_path):
