@@ -43,7 +43,8 @@ def signature(
     with IRBuilder() as body, T.prim_func():  # it is traced first, since it says what is to be passed
         yield tensors
     for variable, value in _PASSED.get().values():
-        cell = T.alloc_buffer((1,), variable.ty.dtype, scope="local")  # TVM would move plain arithmetic into the kernel
+        # TVM would move plain arithmetic into the kernel, and put any other kind of buffer into the GPU's memory.
+        cell = T.decl_buffer((1,), variable.ty.dtype, data=T.Bind(T.tvm_stack_alloca("shape", 1)))
         T.buffer_store(cell, value, [0])
         T.Bind(cell[0], var=variable)
     T.add_to_parent(body.get().body)
