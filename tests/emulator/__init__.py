@@ -19,10 +19,10 @@ Events read a virtual clock, which counts a kernel's statements, bytes, barriers
 queued, but after `emuStall(stream)` only once something waits for it. A graph runs each distinct launch once, on its
 first replay, and again after a copy to the GPU. Data that only a kernel has changed gives a wrong result.
 
-It does not check plain C accesses to shared memory, fences, registers or the last bits of a tensor-core sum. It takes
-the swizzle to depend on the absolute shared address, and a TF32 tensor map to round to the nearest. fp8 sums keep
-14 bits. It has no e5m2, descriptor base offsets, interleaved tensor maps or TMA boxes narrower than their swizzle; each
-is an error.
+It does not check the host's accesses to the GPU's memory, plain C accesses to shared memory, fences, registers or the
+last bits of a tensor-core sum. It takes the swizzle to depend on the absolute shared address, and a TF32 tensor map to
+round to the nearest. fp8 sums keep 14 bits. It has no e5m2, descriptor base offsets, interleaved tensor maps or TMA
+boxes narrower than their swizzle; each is an error.
 
 TVMTC_EMULATOR_DRIVER is the CUDA version to report, such as 12040. The faults of TVMTC_EMULATOR_FAULTS are picked by
 the source's hash: `abort` raises SIGABRT, `hang` never returns, `error` makes later calls fail as after an illegal

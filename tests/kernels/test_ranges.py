@@ -139,7 +139,6 @@ def test_the_favourite_divides_by_multiplying_and_spills_nothing(card):
     (candidate, _), *_ = probing.favourites(Variant(conv), Prior(gpu.sm), 1, gpu, PROBES)
     built = build(candidate, gpu)
     assert built.symbols == ("h", "n", "w") and built.arguments[0] == ((math.prod(conv.x_shape),), "float16")
-    assert b"AllocWorkspace" not in built.host  # that is the GPU's memory, which only the emulator lets the host write
     assert not built.spilled_bytes and "div." not in built.ptx and "rem." not in built.ptx
 
 

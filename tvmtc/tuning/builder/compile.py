@@ -106,6 +106,9 @@ def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:
         raise ValueError(f"setmaxnreg would wait for ever on a kernel of {compiled.registers} registers, not 168")
     workspace = plan.workspace if plan else 0
     symbols = tuple(x.name for x in subject.variant.inner.symbols) if isinstance(subject, Candidate) else ()
+    host = linking.host_code(lowered)
+    if symbols and b"TVMBackendAllocWorkspace" in host:
+        raise ValueError("its host function would keep its sizes in the GPU's memory")
     buffers = module[name].params[bool(workspace) : -len(symbols) or None]
     shapes = plan.arguments.values() if plan else (tuple(map(int, buffer.shape)) for buffer in buffers)
     flat = ((math.prod(shape),) if varies(*shape) else tuple(map(int, shape)) for shape in shapes)
@@ -126,7 +129,7 @@ def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:
         cuda=source,
         ptx=compiled.ptx,
         cubin=compiled.cubin,
-        host=linking.host_code(lowered),
+        host=host,
         device=linking.device_code(lowered, compiled.cubin),
     )
     return artifact, lowered
