@@ -147,7 +147,7 @@ def serve():
 
 
 def _keep(line):
-    """Between the origin and a fork stands a process that waits for it, and tells the caller its status."""
+    """A process between the origin and a fork. It tells the caller its status, or kills it if the caller dies."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _die_with_the_parent()
     files, caller = recvfds(line, 3), Connection(line.detach())
@@ -163,6 +163,7 @@ def _keep(line):
         os._exit(_run(*request))
     for own in files:
         os.close(own)
+    threading.Thread(target=lambda: caller.poll(None) and os.killpg(process, signal.SIGKILL)).start()
     caller.send(os.waitstatus_to_exitcode(os.waitpid(process, 0)[1]))
 
 
