@@ -5,7 +5,7 @@ TVM's host code and runtime, NVRTC and the product all run unchanged; only the d
 1. build.py compiles driver/ and device/ into a libcuda.so.1. It is preloaded, so `environment` holds only for a new
    process. The product's cache moves too, so that emulated cubins never reach a real one.
 2. site/sitecustomize.py wraps `nvrtc.compile_cuda`. translate.py turns the source into C++, with a call of a model for
-   each PTX instruction, and the library that g++ makes of it trails the cubin.
+   each PTX instruction, and the library that g++ makes of it trails the cubin. It also turns LLVM's optimiser off.
 3. Each CUDA thread is a fiber. Clusters run one at a time in random order, so a kernel that spins on another cluster's
    flag hangs. A random warp runs until it has to wait.
 

@@ -2,7 +2,10 @@
 
 import torch
 from cuda.bindings.driver import CUstreamCaptureMode
+from torch._inductor import config
 
+from tests import forks
+from tvmtc import worker
 from tvmtc.compat.core import tvm
 from tvmtc.pytorch import cuda
 from tvmtc.pytorch.calls import lies_last
@@ -22,6 +25,8 @@ def install():
     cuda.shortcuts = lambda: (torch._C._dynamo.guards._empty_strided_cpu, lambda ordinal: device.stream())
     Kernel._launch, runner.Runner._queue = launch, queue
     runner.BRANCHES = 0  # the emulator captures one stream
+    config.cpp.simdlen, config.cpp.vec_isa_ok = 1, True  # Inductor's vector code takes g++ seconds for each kernel
+    worker.Popen = forks.start
 
 
 def _upload(pairs):

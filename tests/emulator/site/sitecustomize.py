@@ -1,21 +1,39 @@
-"""Python imports this at start-up. It wraps the product's compiler if, and when, the process imports that."""
+"""Python imports this at start-up. It wraps two functions if, and when, the process imports their modules."""
 
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 
+def with_model(compile_cuda):
+    from tests.emulator import cubin
+
+    return cubin.with_model(compile_cuda)
+
+
+def unoptimised(codegen_build):
+    """LLVM would spend a sixth of a kernel's build on host code, which here has no need to be quick."""
+
+    def wrapper(module, target):
+        plain = type(target)({**target.export(), "opt-level": 0}) if target.kind.name == "llvm" else target
+        return codegen_build(module, plain)
+
+    return wrapper
+
+
+WRAPPED = {"tvmtc.toolchain.nvrtc": ("compile_cuda", with_model), "tvm.tirx.build": ("codegen_build", unoptimised)}
+
+
 class WrappingLoader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
-        from tests.emulator.cubin import with_model
-
-        module.compile_cuda = with_model(module.compile_cuda)
+        function, wrapper = WRAPPED[module.__name__]
+        setattr(module, function, wrapper(getattr(module, function)))
 
 
 class CompilerFinder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "tvmtc.toolchain.nvrtc":
+        if name not in WRAPPED:
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = WrappingLoader(name, spec.origin)
