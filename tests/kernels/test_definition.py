@@ -47,7 +47,7 @@ def random_conv(seed, transposed=False):
 def run(conv, arrays):
     result = np.full(conv.tensors[conv.output], 99, conv.types[conv.output])
     tensors = [tvm.runtime.tensor(a) for a in (*kernel_arrays(conv, arrays).values(), result)]
-    tvm.tirx.build(definition(conv), target="llvm")(*tensors)
+    tvm.tirx.build(definition(conv), target={"kind": "llvm", "opt-level": 0})(*tensors)
     return tensors[-1].numpy().astype(np.float64)
 
 

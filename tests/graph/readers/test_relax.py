@@ -10,6 +10,8 @@ from tvmtc.graph.readers.relax.reader import read
 
 op = relax.op
 
+UNOPTIMISED = tvm.target.Target({"kind": "llvm", "opt-level": 0})
+
 
 def mish(y):
     return op.multiply(y, op.tanh(op.log(op.add(op.exp(y), relax.const(1.0)))))
@@ -42,7 +44,7 @@ def test_a_function_is_read_as_tvm_computes_it(activation, layouts, text):
     graph = prepare(read(module))
     assert [node["conv"].fused_text for node in layer_nodes(graph).values()] == [text]
     x = np.random.default_rng(0).standard_normal(graph.inputs[0].shape).astype("f4")
-    want = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](tvm.runtime.tensor(x)).numpy()
+    want = relax.VirtualMachine(tvm.compile(module, UNOPTIMISED), tvm.cpu())["main"](tvm.runtime.tensor(x)).numpy()
     np.testing.assert_allclose(reference.run(graph, {graph.inputs[0]["name"]: x})[0], want, atol=1e-5)
 
 
@@ -127,7 +129,7 @@ def test_an_operator_is_read_as_tvm_computes_it(name):
     body, *shapes = CASES[name]
     module, rng = module_of(body, shapes), np.random.default_rng(0)
     arrays = {f"x{at}": rng.standard_normal(shape, "f4") for at, shape in enumerate(shapes)}
-    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+    machine = relax.VirtualMachine(tvm.compile(module, UNOPTIMISED), tvm.cpu())
     wanted = leaves(machine["main"](*map(tvm.runtime.tensor, arrays.values())))
     for got, want in zip(reference.run(prepare(read(module)), arrays), wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=3e-5, strict=True)

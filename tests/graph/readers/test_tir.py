@@ -167,7 +167,7 @@ def assert_read_right(function, shapes):
     inputs = [Node(INPUT, (), {"name": name}, x.shape, "float32") for name, x in arrays.items()]
     builder.add(Source("", ""), [y := spell(function, inputs)])
     want = tvm.runtime.tensor(np.zeros(y.shape, "f4"))
-    tvm.compile(function, "llvm")(*map(tvm.runtime.tensor, arrays.values()), want)
+    tvm.compile(function, {"kind": "llvm", "opt-level": 0})(*map(tvm.runtime.tensor, arrays.values()), want)
     (got,) = reference.run(fuse_tails(prepare(builder.graph(inputs, [("y", y)]))), arrays)
     np.testing.assert_allclose(got, want.numpy(), atol=2e-5)
 
