@@ -12,7 +12,7 @@ from tvmtc import worker
 from tvmtc.toolchain import driver
 
 ROOT = Path(__file__).parents[1]
-SHARING_RUNS = ("tests/tuning/", "tests/test_wheel.py")
+SHARING_RUNS = ("tests/tuning/", "tests/pytorch/", "tests/test_wheel.py", "tests/exporting/test_files.py")
 SHARING_RUNS += ("tests/exporting/test_frames.py", "tests/exporting/test_variants.py")
 SHARING_RUNS += ("tests/exporting/test_library.py", "tests/exporting/test_streams.py", "tests/exporting/serving/")
 

@@ -1,13 +1,12 @@
 import json
 import re
 import socket
-import subprocess
-import sys
 
 import pytest
 from click.testing import CliRunner
 
 import tvmtc as api
+from tests import forks
 from tests.exporting.models import write_onnx
 from tests.graph.builders import node
 from tvmtc.api import selftest
@@ -29,8 +28,7 @@ main()
 
 def test_it_writes_a_log_that_merges(emulated, tmp_path):
     write_onnx(tmp_path / "tiny.onnx", [node("Gemm", "x,w", "y")], {"x": (1, 32)}, w=(32, 16))
-    command = [sys.executable, "-c", SMALL, "selftest", "--time", "0.1s", "--json"]
-    done = subprocess.run(command, cwd=tmp_path, env=emulated, capture_output=True, text=True)
+    done = forks.python("-c", SMALL, "selftest", "--time", "0.1s", "--json", cwd=tmp_path, env=emulated)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert [x["subject"] for x in result["checks"]] == ["GPU", "versions", "1x1", "tiny, batch 1", "its library"]

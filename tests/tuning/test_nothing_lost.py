@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests import forks
 from tests.processes import Command, has_loaded, until
 from tests.runs import SMALL, logged_rows
 
@@ -74,8 +75,7 @@ def test_when_every_candidate_fails_the_run_stops_with_the_first_error(emulated,
     (tmp_path / "ld").chmod(0o755)
     start = "from tvmtc.tuning.search import budget; budget._UNBUILDABLE = 2; import tvmtc.__main__"
     env = {**emulated, "PATH": f"{tmp_path}:{emulated['PATH']}", "TVMTC_CACHE": str(tmp_path / "cache")}
-    command = [sys.executable, "-c", start, *map(str, TUNE), "--trials", "500"]
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    done = forks.python("-c", start, *TUNE, "--trials", 500, cwd=tmp_path, env=env)
     assert done.returncode == 1
     assert "stopped early, with 0 valid, 2 build failed. The first, on " in done.stderr
     assert "cannot find libfoo\nfix: run `tvmtc doctor`" in done.stderr
