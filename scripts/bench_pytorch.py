@@ -166,7 +166,8 @@ def _network(work: _Work) -> tuple[Any, Any, Any]:
     x = torch.randn(work.batch, *x.shape[1:], device=PLACE).contiguous(memory_format=layout)
     module = module.to(memory_format=layout)
     if work.work == "inference":
-        return module.half(), x.half(), None
+        module.half()(x := x.half())  # YOLO makes its anchors in a first call, which neither compiler can trace
+        return module, x, None
     _, classes, *image = module(x[:1]).shape
     return module.train().requires_grad_(), x, torch.randint(classes, (work.batch, *image), device=PLACE)
 

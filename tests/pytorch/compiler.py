@@ -216,6 +216,24 @@ def in_data_parallel():
         torch.distributed.destroy_process_group()
 
 
+def as_one_of_two_ranks(rank, file):
+    """Each has its own sample and loss, and must end with the mean of both gradients."""
+    start()
+    torch.distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    try:
+        model, inputs = Usual(), [usual_input() + each for each in range(2)]
+        twin = copy.deepcopy(model).to("cpu", torch.float64)
+        y = torch.compile(DistributedDataParallel(model), backend=ours.backend)(inputs[rank])
+        gradients = [noise(*y.shape) for _ in inputs]
+        y.backward(gradients[rank])
+        for x, dy in zip(inputs, gradients, strict=True):
+            twin(exact(x.detach())).backward(exact(dy) / 2)
+        pairs = zip(model.parameters(), twin.parameters(), strict=True)
+        return max(error(a.grad, b.grad) for a, b in pairs), ours.decisions()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def under_the_tf32_switch():
     """One compiled layer, with the switch on and then off: the error, and the type of what ran."""
     start()

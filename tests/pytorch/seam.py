@@ -1,5 +1,8 @@
 """Stands in for torch.cuda on the emulator: CPU tensors are carried to emulated memory for each launch, and back."""
 
+import ctypes
+import math
+
 import torch
 from cuda.bindings.driver import CUstreamCaptureMode
 from torch._inductor import config
@@ -15,6 +18,7 @@ from tvmtc.toolchain import driver
 from tvmtc.tuning.measure import device
 
 captured = None  # during a capture, every tensor that it has met, with its twin
+pooled = []
 
 
 def install():
@@ -22,11 +26,19 @@ def install():
     torch.Tensor.is_pinned = lambda tensor: False  # nor should it ask its driver
     cuda.obstacle = lambda place: ""
     cuda.capturing = lambda: captured is not None
-    cuda.shortcuts = lambda: (torch._C._dynamo.guards._empty_strided_cpu, lambda ordinal: device.stream())
+    cuda.shortcuts = lambda: (empty, lambda ordinal: device.stream())
     Kernel._launch, runner.Runner._queue = launch, queue
     runner.BRANCHES = 0  # the emulator captures one stream
     config.cpp.simdlen, config.cpp.vec_isa_ok = 1, True  # Inductor's vector code takes g++ seconds for each kernel
     worker.Popen = forks.start
+
+
+def empty(*arguments):
+    """A capture keeps what was allocated in it."""
+    tensor = torch._C._dynamo.guards._empty_strided_cpu(*arguments)
+    if captured is not None:
+        pooled.append(tensor)
+    return tensor
 
 
 def _upload(pairs):
@@ -54,9 +66,13 @@ def launch(kernel, tensors, *rest, real=Kernel._launch):
         _download(pairs.values())
 
 
-def queue(region, tensors, packing, real=runner.Runner._queue):
+def queue(region, addresses, packing, real=runner.Runner._queue):
     region._graphs = dict.fromkeys(region._graphs)  # the emulator runs each graph once
-    launch(region, [x.as_strided([x.numel()], [1]) for x in tensors], packing, real=real)
+    flat, sizes = region._flat, [math.prod(x.shape) * x.dtype.itemsize for x in (*region._inputs, *region.outputs)]
+    sizes += [len(flat.constants), flat.packed_bytes, flat.scratch_bytes]
+    memory = ((ctypes.c_char * (size or 1)).from_address(at) for at, size in zip(addresses, sizes, strict=True))
+    tensors = [torch.frombuffer(each, dtype=torch.uint8) for each in memory]
+    launch(region, tensors, real=lambda _, twins: real(region, [x.data_ptr() for x in twins], packing))
 
 
 def capture(call):

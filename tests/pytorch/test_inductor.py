@@ -1,5 +1,7 @@
 """Our kernels inside Inductor, on the emulator and on a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 pytest.importorskip("torch")
@@ -60,7 +62,8 @@ def test_inductors_cuda_graphs_replay_our_kernels(compiler, mode):
 def test_a_transposed_layer(compiler, gradient):
     error, decisions = compiler("compiled_upsampling", gradient)
     assert error < 4e-3
-    assert running(decisions) == [(x, "tvmtc") for x in PASSES[: 3 if gradient else 1]]
+    assert running(decisions) == [(x, "tvmtc") for x in ("fwd", "fwd", "wgrad")[: 3 if gradient else 1]]
+    assert [x.workload.transposed for x in decisions] == [True, False, False][: len(decisions)]
     assert decisions[0].workload.fused_text == "bias" + "+leaky_relu" * (not gradient)
 
 
@@ -76,6 +79,16 @@ def test_distributed_data_parallel(compiler):
     error, decisions = compiler("in_data_parallel")
     assert error < 1e-2
     assert running(decisions) == [(x, "tvmtc") for x in PASSES]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+def test_two_processes_average_their_gradients(compiler, device, worker_in, tmp_path):
+    ranks = compiler, worker_in("tests.pytorch.compiler", device)
+    with ThreadPoolExecutor() as threads:
+        for error, decisions in threads.map(lambda at: ranks[at]("as_one_of_two_ranks", at, tmp_path / "f"), (0, 1)):
+            assert error < 1e-2
+            assert running(decisions) == [(x, "tvmtc") for x in PASSES]
 
 
 def test_a_compiled_layer_follows_the_tf32_switch(compiler):

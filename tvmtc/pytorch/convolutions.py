@@ -18,7 +18,7 @@ from tvmtc.pytorch.compilation import Compilation
 from tvmtc.pytorch.describing import Geometry
 from tvmtc.pytorch.journal import Decision
 from tvmtc.pytorch.lowering import Inserter, stands_for
-from tvmtc.rewrite.adjoint import training_pass
+from tvmtc.rewrite.adjoint import adjoint, training_pass
 from tvmtc.workload.conv import CHANNELS_LAST, Conv, by
 
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -122,8 +122,12 @@ def _forward(node: Node, conv: Conv, taken: set[Node]) -> Offer:
 def _gradients(node: Node, conv: Conv) -> list[Offer]:
     (dy, x, w), results = node.args[:3], _results(node)
     wanted = {direction: results[index] for index, direction in enumerate(_GRADIENTS) if index in results}
-    operands = {"x": x, "w": w, "dy": dy}
-    return [_offer(node, [result], training_pass(conv, direction), operands) for direction, result in wanted.items()]
+    passes = {direction: (training_pass(conv, direction), {"x": x, "w": w, "dy": dy}) for direction in _GRADIENTS}
+    if conv.transposed:  # PyTorch keeps its weights as its adjoint's lie, whose passes so need no copy of them
+        plain = adjoint(conv)
+        passes = {"dgrad": (plain, {"x": dy, "w": w})}
+        passes["wgrad"] = training_pass(plain, "wgrad"), {"x": dy, "w": w, "dy": x}
+    return [_offer(node, [result], *passes[direction]) for direction, result in wanted.items()]
 
 
 def _results(backward: Node) -> dict[int, Node]:

@@ -64,11 +64,20 @@ def compile_with_regions(
     if won:
         module.recompile()
         _sizes[_names(tensors)].add(_flat(tensors.values()))
-    compiled = fx.GraphModule(module, module.graph).forward if won and not work else compile_rest()
+    compiled = _alone(module) if won and not work else compile_rest()
     listing = _listing(compiled, decisions)
     for name in won.values():
         weakref.finalize(listing, _runners[name].thaw).atexit = False
     return listing if decisions else compiled
+
+
+def _alone(module: fx.GraphModule) -> Callable[..., Any]:
+    """Its code, without Inductor. Weights become plain attributes: nn.Module takes a microsecond to find each."""
+    copy = fx.GraphModule(module, module.graph)
+    for each in list(copy.modules()):
+        vars(each).update(each._parameters | each._buffers | each._modules)
+    forward: Callable[..., Any] = copy.forward
+    return forward
 
 
 def _regions(module: fx.GraphModule, tensors: Mapping[fx.Node, torch.Tensor]) -> list[Region]:

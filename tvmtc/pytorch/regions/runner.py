@@ -3,9 +3,9 @@
 import functools
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,13 @@ from tvmtc.toolchain.streams import Graph
 Launch = tuple[Any, list[Any]]  # a function and its arguments
 BRANCHES = 8  # of a CUDA graph, that pack weights side by side
 _REMEMBERED = 32  # sets of addresses
+
+
+class _Frozen(NamedTuple):
+    addresses: list[int]  # of the weights
+    packed: torch.Tensor
+    unsure: list[int]  # the inputs that may need a dense copy
+    memory: object  # so that no others get those addresses
 
 
 class Runner:
@@ -43,7 +50,7 @@ class Runner:
         self._packing = [list(map(self._bound, stage)) for stage in flat.packing]
         self._launches = list(map(self._bound, flat.calls))
         self._weights = [at for at, spec in enumerate(inputs) if spec.weight]
-        self._frozen: tuple[list[int], torch.Tensor, object] | None = None  # the weights' addresses, and them packed
+        self._frozen: _Frozen | None = None
         self._graphs: dict[tuple[int, ...], Graph | None] = {}  # the latest last
         self._launching = threading.Lock()  # calls share the views
 
@@ -55,35 +62,44 @@ class Runner:
     def freeze(self, inputs: Sequence[torch.Tensor]) -> None:
         """Pack these weights now, for every call that has them. Others are still packed in each call."""
         with cuda.current(self._place):
-            packed = self._bytes(self._flat.packed_bytes)
-            self._run(inputs, packed, packing=True)
-        memory = [inputs[at].untyped_storage() for at in self._weights]  # so that no others get their addresses
-        self._frozen = [inputs[at].data_ptr() for at in self._weights], packed, memory
+            packed, addresses = self._bytes(self._flat.packed_bytes), list(map(torch.Tensor.data_ptr, inputs))
+            self._run(inputs, addresses.copy(), range(len(inputs)), packed, packing=True)
+        unsure = [at for at, x in enumerate(inputs) if not (self._inputs[at].weight and self._fits(at, x, addresses))]
+        memory = [inputs[at].untyped_storage() for at in self._weights]
+        self._frozen = _Frozen([addresses[at] for at in self._weights], packed, unsure, memory)
 
     def thaw(self) -> None:
         """Let go of those weights."""
         self._frozen = None
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """A small network waits for Python, which therefore asks each of its hundreds of weights one thing only."""
+        addresses, frozen = list(map(torch.Tensor.data_ptr, inputs)), self._frozen
         with cuda.current(self._place):
-            if self._frozen and self._frozen[0] == [inputs[at].data_ptr() for at in self._weights]:
-                return self._run(inputs, self._frozen[1], packing=False)
-            return self._run(inputs, self._bytes(self._flat.packed_bytes), packing=True)
+            if frozen and frozen.addresses == [addresses[at] for at in self._weights]:
+                return self._run(inputs, addresses, frozen.unsure, frozen.packed, packing=False)
+            return self._run(inputs, addresses, range(len(inputs)), self._bytes(self._flat.packed_bytes), packing=True)
 
     def _bytes(self, count: int) -> torch.Tensor:
         return self._empty((count or 1,), (1,), torch.uint8)
 
-    def _run(self, inputs: Sequence[torch.Tensor], packed: torch.Tensor, packing: bool) -> list[torch.Tensor]:
+    def _fits(self, at: int, x: torch.Tensor, addresses: Sequence[int]) -> bool:
+        return x.stride() == self._inputs[at].strides and not addresses[at] % 16
+
+    def _run(
+        self, inputs: Sequence[Any], addresses: list[int], unsure: Iterable[int], packed: torch.Tensor, packing: bool
+    ) -> list[torch.Tensor]:
         outputs = [self._empty(y.shape, y.strides, y.dtype) for y in self.outputs]
-        dense = [
-            x if x.stride() == spec.strides and not x.data_ptr() % 16 else spec.empty(self.device).copy_(x.detach())
-            for x, spec in zip(inputs, self._inputs, strict=True)
-        ]
-        self._queue([*dense, *outputs, self._constants, packed, self._bytes(self._flat.scratch_bytes)], packing)
+        loose = (at for at in unsure if not self._fits(at, inputs[at], addresses))
+        copies = {at: self._inputs[at].empty(self.device).copy_(inputs[at].detach()) for at in loose}
+        for at, copy in copies.items():
+            addresses[at] = copy.data_ptr()
+        blocks = [*outputs, self._constants, packed, self._bytes(self._flat.scratch_bytes)]
+        self._queue(addresses + [x.data_ptr() for x in blocks], packing)
         return outputs
 
-    def _queue(self, blocks: Sequence[Any], packing: bool) -> None:
-        addresses, stream = [x.data_ptr() for x in blocks], self._stream(self._ordinal)
+    def _queue(self, addresses: Sequence[int], packing: bool) -> None:
+        stream = self._stream(self._ordinal)
         driver.enter_context(self._ordinal)
         with self._launching:
             if cuda.capturing():
