@@ -69,7 +69,7 @@ def emit(plan: FewPlan, buffers: dict[str, Any], dependent: bool) -> None:
         target = writer.target(position.origin(tile))
         with _each_strip(plan, position) as strip:
             residual = writer.fetch_residual(target, strip)
-            sums = multiplier.multiply(patch, strip)
+            sums = multiplier.multiply(patch, strip, writer.seeds if isinstance(writer, QuantizedPooler) else ())
             writer.write(target, strip, sums, residual)
         if isinstance(writer, Pooler):
             writer.finish(target)

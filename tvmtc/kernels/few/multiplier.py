@@ -1,6 +1,7 @@
 """A warp's products: weights that stay in registers, by fragments gathered from the patch."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from tvmtc.compat.core import T
@@ -61,11 +62,13 @@ class Multiplier:
             kit.round_to_tf32(words, self.plan.gpu)
         return words
 
-    def multiply(self, patch: Expr, strip: Expr) -> Any:
-        """The sums of one strip, in registers."""
+    def multiply(self, patch: Expr, strip: Expr, seeds: Sequence[Expr] = ()) -> Any:
+        """The sums of one strip, in registers. They start at 0, or at the `seeds` of the lane's columns."""
         warp, multiply = self.warp, multiplies_of(self.plan.gpu)[self.plan.conv.dtype]
         sums = kit.registers("sums", warp.sums, multiply.sum_type)
         halves = kit.registers("halves", warp.sums // 2, "uint32") if self.plan.conv.half_sums else None
+        for octet, (i, seed) in itertools.product(range(warp.rows // 8), enumerate(seeds)):
+            kit.assign(sums, warp.sum_index(octet, i), seed)
         corners = self._window_corners(patch, strip)
         for step in range(self.plan.reduction.steps):
             inputs = [self._gather(corners, quad) for quad in (2 * step, 2 * step + 1)]
@@ -78,7 +81,7 @@ class Multiplier:
                     b = [self.weights[(step * warp.fragments_n + j) * 2 + e] for e in range(2)]
                 first = (i * warp.fragments_n + j) * 4
                 if halves is None:
-                    kit.mma(multiply, [sums[first + e] for e in range(4)], a, b, fresh=not step)
+                    kit.mma(multiply, [sums[first + e] for e in range(4)], a, b, fresh=not (step or seeds))
                     continue
                 words = [halves[first // 2], halves[first // 2 + 1]]
                 four = kit.mma_in_halves(multiply, words, a, b, fresh=step % _HALF_STEPS == 0)

@@ -9,7 +9,7 @@ from tvmtc.kernels.common.kit import Expr, Pointer, ptx, u32
 from tvmtc.kernels.common.lowering import lower
 from tvmtc.kernels.common.outputs import Place, QuantizedOutputs, Vectors
 from tvmtc.kernels.common.requantize import Requantizer
-from tvmtc.kernels.common.sizes import strides
+from tvmtc.kernels.common.sizes import cdiv, strides
 from tvmtc.kernels.few.geometry import VECTOR, H
 from tvmtc.kernels.few.plan import FewPlan
 from tvmtc.kernels.few.pooler import Pooler
@@ -57,7 +57,10 @@ class QuantizedWriter:
 
 
 class QuantizedPooler(Pooler):
-    """The stage holds y + `_WHOLE` in fp16, whose maxima take one instruction for two. Only those are clipped."""
+    """The stage holds y + `_WHOLE` in fp16, whose maxima take one instruction for two. Only those are clipped.
+
+    The sums start at `seeds`, the offsets of a window that meets no padding. Other pixels trade those for their own.
+    """
 
     def __init__(
         self,
@@ -69,20 +72,26 @@ class QuantizedPooler(Pooler):
     ) -> None:
         super().__init__(plan, position, tensors, stages)
         self.requantizer, self.scales = Requantizer(plan.conv, buffers), dict[int, list[Expr]]()
+        self.seeds: list[Expr] = []  # for each of a lane's columns
+        axes = zip(plan.conv.image, plan.conv.padding, plan.conv.span, plan.conv.stride, strict=True)
+        self.interior = [(cdiv(pad, step), (size + pad - span) // step) for size, (pad, _), span, step in axes]
 
     def load_bias(self) -> None:
+        row = self._offset_row([kit.i32(first) for first, _ in self.interior])
         for first in range(0, self.warp.columns // 4, self.warp.run):
             self.scales[first] = self._constants("scale", self._channel(first))
+            self.seeds += self._constants("offset", row + self._channel(first))
 
     def write(self, target: Target, strip: Expr, sums: Any, residual: Sequence[Sequence[Expr]]) -> None:
         warp, formula, levels = self.warp, unclipped(self.plan.conv), self.requantizer.levels
         shift = 0.0 if self.plan.conv.clip else _WHOLE
         levels = levels | {"base": levels["base"] + (_WHOLE - shift)}  # where it can, the last addition does both
-        rows = [self._offset_row(target, strip, octet) for octet in range(warp.rows // 8)]
+        for octet in range(warp.rows // 8):
+            self._correct_border(target, strip, octet, sums)
         for octet, first in warp.runs():
-            offsets, values = self._constants("offset", rows[octet] + self._channel(first)), []
-            for i, (offset, scale) in enumerate(zip(offsets, self.scales[first], strict=True), first):
-                total = kit.i32(sums[warp.sum_index(octet, i)] + offset)
+            values = []
+            for i, scale in enumerate(self.scales[first], first):
+                total = kit.i32(sums[warp.sum_index(octet, i)])
                 value = lower(formula, {**levels, "total": total, "scale": T.reinterpret("float32", scale)}, T.Bind)
                 values.append(value + shift if shift else value)
             words = self._words("whole", warp.run)
@@ -101,12 +110,23 @@ class QuantizedPooler(Pooler):
             ptx("prmt.b32", clipped[index], clipped[2 * index], clipped[2 * index + 1], u32(0x6420))
         kit.store("global", address, clipped[:2], VECTOR, 1)
 
-    def _offset_row(self, target: Target, strip: Expr, octet: int) -> Expr:
+    def _correct_border(self, target: Target, strip: Expr, octet: int, sums: Any) -> None:
+        if self.requantizer.uniform:
+            return
+        warp, within = self.warp, self.position.coordinates(strip, 8 * octet + self.position.lane_row)
+        axes = zip(target.origin[H:], within[H:], self.plan.conv.pool, strict=True)
+        position = [kit.keep("position", start + at - pool.before) for start, at, pool in axes]
+        gaps = [T.min(at - first, last - at) for at, (first, last) in zip(position, self.interior, strict=True)]
+        with kit.when(T.min(*gaps) < 0):
+            row = self._offset_row(position)
+            for first in range(0, warp.columns // 4, warp.run):
+                for i, offset in enumerate(self._constants("offset", row + self._channel(first)), first):
+                    kit.assign(sums, at := warp.sum_index(octet, i), sums[at] + offset - self.seeds[i])
+
+    def _offset_row(self, position: Sequence[Expr]) -> Expr:
         """A pixel outside the layer's image takes the nearest one's. No window reads it."""
-        conv, within = self.plan.conv, self.position.coordinates(strip, 8 * octet + self.position.lane_row)
-        axes = zip(target.origin[H:], within[H:], conv.pool, conv.out_image, strict=True)
-        position = [T.min(T.max(start + at - pool.before, 0), size - 1) for start, at, pool, size in axes]
-        return self.requantizer.offset_row([kit.keep("position", at) for at in position])
+        axes = zip(position, self.plan.conv.out_image, strict=True)
+        return self.requantizer.offset_row([kit.keep("nearest", T.min(T.max(at, 0), size - 1)) for at, size in axes])
 
     def _channel(self, first: int) -> Expr:
         """A run past the last channel repeats an earlier one, and is not stored."""
