@@ -37,6 +37,7 @@ POINTWISE = {"window": 1, "stride": 1, "padding": 0, "pixels": 200}
 JOINED = EIGHTS | {"channels": (16, 32, 64, 128), "shortcut": (8, 40, 64, 128), "residual": False}
 NORMED, GATED = POINTWISE | {"prologue": (False, True, True)}, POINTWISE | {"prologue": (True, False, False)}
 SHUFFLED = EIGHTS | {"ranks": (2,), "groups": (1,), "outputs": (12, 48, 96), "shuffle": (2, 3), "residual": False}
+SAME = {"channels": (64, 128), "outputs": (24, 64), "window": 3, "stride": 1, "dilation": 1, "padding": 1}
 FP32, UINT8, TRANSPOSED = {"dtype": "float32"}, {"dtype": "uint8"}, {"transposed": True, "pixels": 80}
 
 
@@ -54,8 +55,12 @@ FEATURES = {
     "mma warps across depth": ("mma", ANY, 132, lambda p: p.warps_k > 1 and p.split.blocks == 1),
     "mma cluster": ("mma", ANY, 132, lambda p: p.split.blocks > 1),
     "mma cluster and warps": ("mma", EIGHTS, 132, lambda p: p.split.blocks > 2 and p.warps_k > 1),
-    "mma spread": ("mma", DEEP | {"groups": (1, 2)}, 132, lambda p: p.spread and p.warps_k > 1),
+    "mma spread": ("mma", DEEP | {"groups": (1, 2)}, 132, lambda p: p.spread and p.split.overlaid),
     "mma spread uint8": ("mma", DEEP | UINT8, 132, lambda p: p.spread > 2 and p.warps_k == 1),
+    "mma woven": ("mma", LARGE | {"channels": (72, 128)}, 2, lambda p: p.woven and not p.halo),
+    "mma halo": ("mma", SAME | {"channels": (96, 192)}, 2, lambda p: p.halo and p.steps > 2 * p.conv.taps),
+    "mma halo spread groups": ("mma", SAME | {"groups": (2,)}, 132, lambda p: p.halo and p.spread and p.warps_k > 1),
+    "mma halo int8 dilated": ("mma", SAME | INT8 | {"dilation": 2, "padding": 2}, 2, lambda p: p.halo),
     "wgmma": ("wgmma", EIGHTS, 2, lambda p: p.rounds > 2 and p.teams == 1 and p.bk == 64),
     "wgmma narrow steps": ("wgmma", EIGHTS, 3, lambda p: p.bk < 64),
     "wgmma teams": ("wgmma", EIGHTS, 2, lambda p: p.teams == 2 and p.rounds > 2),
@@ -260,7 +265,8 @@ def case(feature, seed, card, also=always):
     """The candidate, and the card with as few SMs as it was planned for."""
     template, shapes, sms, wanted = FEATURES[feature]
     rng, gpu = random.Random(f"{feature} {seed}"), replace(card, sms=sms)
-    listing = replace(gpu, capability=(8, 0)) if "spread" in feature and gpu.hopper else gpu  # it has clusters instead
+    older = gpu.hopper and ("spread" in feature or feature.startswith(("mma halo", "mma woven")))
+    listing = replace(gpu, capability=(8, 0)) if older else gpu
     for _ in range(300):
         conv = random_conv(rng, **shapes)
         with mock.patch.object(catalogue, "TEMPLATES", {template: catalogue.TEMPLATES[template]}):  # for speed

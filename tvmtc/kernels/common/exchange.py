@@ -71,7 +71,7 @@ class Exchange:
         """For every thread of the block, before it sends: the other blocks have started and opened their inboxes."""
         split = self.split
         if split.blocks == 1:
-            return
+            return sync_block() if split.overlaid else None
         if split.overlaid:  # this thread is done with the stages
             ptx("barrier.cluster.arrive.relaxed")
         ptx("barrier.cluster.wait")

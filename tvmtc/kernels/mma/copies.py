@@ -1,6 +1,8 @@
 """Copy one step of the implicit GEMM's operands into swizzled shared memory."""
 
-from collections.abc import Callable
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 from tvmtc.compat.core import T
 from tvmtc.kernels.common.gemm import channel_of_column
@@ -13,7 +15,6 @@ from tvmtc.kernels.common.kit import (
     dot,
     keep,
     load_or_zero,
-    ptx,
     registers,
     store,
     swizzled,
@@ -24,6 +25,17 @@ from tvmtc.kernels.common.kit import (
 from tvmtc.kernels.common.prologue import first_sample
 from tvmtc.kernels.common.sizes import cdiv, exceeds, ragged, round_up, strides
 from tvmtc.kernels.mma.plan import MmaPlan
+from tvmtc.workload.conv import Conv
+
+Copy = Callable[[], None]  # it emits one instruction
+Requests = tuple[list[Expr], list[list[Expr]]]  # each row's source, and the conditions for it to be more than zeros
+
+
+def copy_async(target: Expr, source: Expr, size: int, inside: list[Expr], wanted: list[Expr]) -> None:
+    """If it is `wanted`, so many bytes: from the source if that is `inside`, and else zeros."""
+    read = [T.Select(all_of(*inside), u32(size), u32(0))] if inside else []
+    instruction = T.ptx[f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"]
+    T.evaluate(instruction(u32(target), source, size, *read, **{"pred": all_of(*wanted)} if wanted else {}))
 
 
 class Rows:
@@ -60,13 +72,18 @@ class Rows:
             for i, source in enumerate(sources):
                 load_or_zero(held, i, source, 1, conditions[i])
         for i, offset in enumerate(self.offsets):
-            target, size = self.targets[i] + slot, 2 * self.vector
             with when(*self._exists(offset)):
                 if self.vector == 1:
-                    store("shared", target, [held[i]], 1)
-                else:  # a source size of 0 reads nothing and writes zeros
-                    read = [T.Select(all_of(*conditions[i]), u32(size), u32(0))] if conditions[i] else []
-                    ptx(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global", u32(target), sources[i], size, *read)
+                    store("shared", self.targets[i] + slot, [held[i]], 1)
+                else:
+                    copy_async(self.targets[i] + slot, sources[i], 2 * self.vector, conditions[i], [])
+
+    def copies(self, slot: Expr, sources: list[Expr], conditions: list[list[Expr]], wanted: list[Expr]) -> list[Copy]:
+        """The same, if it is `wanted`, one by one."""
+        return [
+            functools.partial(copy_async, to + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)])
+            for to, source, inside, offset in zip(self.targets, sources, conditions, self.offsets, strict=True)
+        ]
 
     def land(self, slot: Expr) -> None:
         """Finish a held copy."""
@@ -80,24 +97,33 @@ class Rows:
         return [self.first + offset < self.rows] * (offset + self.apart > self.rows)
 
 
-class WeightCopy:
+class Operand(ABC):
+    rows: Rows
+
+    @abstractmethod
+    def requests(self, k0: Expr) -> Requests: ...
+
+    def start(self, k0: Expr, slot: Expr) -> None:
+        self.rows.copy(slot, *self.requests(k0))
+
+
+class WeightCopy(Operand):
     def __init__(self, plan: MmaPlan, w: Pointer, thread: Expr, tile: Expr, group: Expr, n0: Expr) -> None:
         self.plan, self.w, self.pitch = plan, w, round_up(plan.conv.depth, 8)
         self.rows = Rows(plan.threads, thread, (plan.bn, plan.bk), 8, tile, plan.turing)
         self.channels = self.rows.periodic(lambda row: n0 + channel_of_column(row, plan.run), 4 * plan.run, 1)
         self.origin = keep("w_origin", group * plan.conv.group_out * self.pitch + self.rows.column)
 
-    def start(self, k0: Expr, slot: Expr) -> None:
+    def requests(self, k0: Expr) -> Requests:
         plan, conv = self.plan, self.plan.conv
         in_depth = [k0 + self.rows.column < self.pitch] * exceeds(plan.steps * plan.shares * plan.bk, self.pitch)
-        self.rows.copy(
-            slot,
+        return (
             [self.w(self.origin + channel * self.pitch + k0) for channel in self.channels],
             [in_depth + [channel < conv.group_out] * ragged(conv.group_out, plan.bn) for channel in self.channels],
         )
 
 
-class GainCopy:
+class GainCopy(Operand):
     """The table of x_gain or of x_shift."""
 
     def __init__(self, plan: MmaPlan, tensor: Pointer, thread: Expr, table: Expr, m0: Expr) -> None:
@@ -106,24 +132,48 @@ class GainCopy:
         first = first_sample(gains, m0) + self.rows.first
         self.starts = [keep("gain_row", T.min(first + at, gains.rows - 1) * self.depth) for at in self.rows.offsets]
 
-    def start(self, k0: Expr, slot: Expr) -> None:
+    def requests(self, k0: Expr) -> Requests:
         k = k0 + self.rows.column
-        self.rows.copy(slot, [self.tensor(start + k) for start in self.starts], [[k < self.depth]] * len(self.starts))
+        return [self.tensor(start + k) for start in self.starts], [[k < self.depth]] * len(self.starts)
 
 
-class InputGather:
+class TapBits:
+    """Where they fit a word, a bit for each tap of each padded axis says whether it is inside the image."""
+
+    def __init__(self, conv: Conv) -> None:
+        self.conv, self.padded = conv, [axis for axis in range(conv.rank) if any(conv.padding[axis])]
+        self.first_bit = {axis: sum(conv.window[a] for a in self.padded if a < axis) for axis in self.padded}
+        self.fit = 0 < sum(conv.window[axis] for axis in self.padded) < 32
+
+    def corner(self, pixel: Expr) -> tuple[Expr, list[Expr]]:
+        """The sample, and where the window starts. Rows past the last pixel repeat it, so offsets keep to 32 bits."""
+        conv = self.conv
+        sample, *position = unravel(keep("pixel", T.min(pixel, conv.pixels - 1)), (conv.batch, *conv.out_image))
+        axes = zip(position, conv.stride, conv.padding, strict=True)
+        return sample, [keep("low", p * step - before) for p, step, (before, _) in axes]
+
+    def mask(self, low: Sequence[Expr]) -> Expr:
+        conv = self.conv
+        mask = sum(
+            T.Select(all_of(below(low[axis] + tap * conv.dilation[axis], conv.image[axis])), 1 << (first + tap), 0)
+            for axis, first in self.first_bit.items()
+            for tap in range(conv.window[axis])
+        )
+        return keep("mask", mask)
+
+    def need(self, taps: Sequence[Expr]) -> Expr:
+        """The bits that a mask must have for the tap with these coordinates."""
+        return keep("need", sum(T.int32(1 << first) << taps[axis] for axis, first in self.first_bit.items()))
+
+
+class InputGather(Operand):
     """Row m of A is the window of output pixel m, with the reduction in the order (tap, channel)."""
 
     def __init__(self, plan: MmaPlan, x: Pointer, thread: Expr, tile: Expr, group: Expr, m0: Expr) -> None:
         conv = plan.conv
         self.plan, self.x = plan, x
         self.rows = Rows(plan.threads, thread, (plan.bm, plan.bk), plan.vector, tile, plan.turing)
-        self.pitch = plan.pitch("x") * plan.view.item // 2 or conv.in_channels
-        self.x_strides = strides((conv.batch, *conv.image), self.pitch)
-        self.padded = [axis for axis in range(conv.rank) if any(conv.padding[axis])]
-        # Where they fit a word, a bit for each tap of each padded axis says whether it is inside the image.
-        self.first_bit = {axis: sum(conv.window[a] for a in self.padded if a < axis) for axis in self.padded}
-        self.masked = 0 < sum(conv.window[axis] for axis in self.padded) < 32
+        self.x_strides, self.bits = strides((conv.batch, *conv.image), plan.x_pitch), TapBits(conv)
         self.pixels = [m0 + self.rows.first + offset for offset in self.rows.offsets]
         self.corners: list[Expr] = []
         self.lows: list[list[Expr]] = []
@@ -132,25 +182,16 @@ class InputGather:
             self._locate(pixel, group * conv.group_in)
 
     def _locate(self, pixel: Expr, channel: Expr) -> None:
-        conv = self.plan.conv
-        if conv.pointwise:
-            self.corners.append(pixel * self.pitch + channel)
+        if self.plan.conv.pointwise:
+            self.corners.append(pixel * self.plan.x_pitch + channel)
             return
-        # Rows past the last pixel repeat it, which keeps their offsets within 32 bits.
-        sample, *position = unravel(keep("pixel", T.min(pixel, conv.pixels - 1)), (conv.batch, *conv.out_image))
-        axes = zip(position, conv.stride, conv.padding, strict=True)
-        low = [keep("low", p * step - before) for p, step, (before, _) in axes]
+        sample, low = self.bits.corner(pixel)
         self.corners.append(keep("corner", dot([sample, *low], self.x_strides) + channel))
         self.lows.append(low)
-        if self.masked:
-            mask = sum(
-                T.Select(all_of(below(low[axis] + tap * conv.dilation[axis], conv.image[axis])), 1 << (first + tap), 0)
-                for axis, first in self.first_bit.items()
-                for tap in range(conv.window[axis])
-            )
-            self.masks.append(keep("mask", T.Select(pixel < conv.pixels, mask, 0)))
+        if self.bits.fit:
+            self.masks.append(self.bits.mask(low))
 
-    def start(self, k0: Expr, slot: Expr) -> None:
+    def requests(self, k0: Expr) -> Requests:
         plan, conv = self.plan, self.plan.conv
         k = k0 + self.rows.column
         if conv.taps == 1:
@@ -164,13 +205,13 @@ class InputGather:
         reach = [t * d for t, d in zip(taps, conv.dilation, strict=True)]
         shift = keep("shift", dot(reach, self.x_strides[1:]) + channel)
         in_depth = [k < conv.depth] * exceeds(plan.steps * plan.shares * plan.bk, conv.depth)
-        if self.masked:
-            need = keep("need", sum(T.int32(1 << first) << taps[axis] for axis, first in self.first_bit.items()))
+        if self.bits.fit:
+            need = self.bits.need(taps)
             inside = [[T.EQ(mask & need, need)] for mask in self.masks]
         else:
             inside = [
                 [pixel < conv.pixels] * ragged(conv.pixels, plan.bm)
-                + [below(self.lows[i][axis] + reach[axis], conv.image[axis]) for axis in self.padded]
+                + [below(self.lows[i][axis] + reach[axis], conv.image[axis]) for axis in self.bits.padded]
                 for i, pixel in enumerate(self.pixels)
             ]
-        self.rows.copy(slot, [self.x(corner + shift) for corner in self.corners], [in_depth + c for c in inside])
+        return [self.x(corner + shift) for corner in self.corners], [in_depth + c for c in inside]

@@ -12,12 +12,12 @@ from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx, registers, swizzl
 from tvmtc.kernels.common.outputs import Place, QuantizedOutputs, outputs_for
 from tvmtc.kernels.common.prologue import Scaler
 from tvmtc.kernels.common.skipping import taps_in_reach
-from tvmtc.kernels.mma.copies import GainCopy, InputGather, WeightCopy
+from tvmtc.kernels.mma.copies import Copy, GainCopy, InputGather, Operand, WeightCopy
+from tvmtc.kernels.mma.halo import Patch
 from tvmtc.kernels.mma.plan import MmaPlan
 from tvmtc.kernels.mma.planar import PlanarGather
 from tvmtc.kernels.mma.spreading import PartOutputs, add_parts
 
-Operand = WeightCopy | GainCopy | InputGather | PlanarGather
 _EARLY_WORDS = 32  # addends of up to this many registers load before the main loop, which hides their latency
 
 
@@ -44,16 +44,21 @@ class _WarpTile:
         self.halves = registers("halves", plan.sums // 2, "uint32") if plan.conv.half_sums else None  # of one step
         # Weights with zero points need the sum of each row of A, which one more product gives: with a B of ones.
         self.row_sums = kit.zeros("row_sums", 4 * plan.frags_m, "uint32") if plan.conv.dtype == "uint8" else None
-        a_row, b_row = row + lane % 16, plan.bm + column + lane // 16 * 8 + lane % 8
+        a_row, b_row = row + lane % 16, plan.a_rows + column + lane // 16 * 8 + lane % 8
         self.chunks = chunks = [2 * (warp_k * plan.slices + k) for k in range(plan.slices)]
         self.a_from = [keep("a_from", pipeline + swizzled(a_row, chunk + lane // 16, 2 * plan.bk)) for chunk in chunks]
         self.b_from = [
             keep("b_from", pipeline + swizzled(b_row, chunk + lane // 8 % 2, 2 * plan.bk)) for chunk in chunks
         ]
 
-    def load(self, slot: Expr, k: int) -> None:
+    def load(self, slot: Expr, k: int, patched: Sequence[Expr] = ()) -> None:
+        """With a halo, A lies where the first slice's fragments are `patched`."""
         plan = self.plan
-        for cells, count, source in ((self.a, plan.frags_m, self.a_from), (self.b, plan.frags_n // 2, self.b_from)):
+        for i, address in enumerate(patched):
+            four = (self.a[(k % 2 * plan.frags_m + i) * 4 + e] for e in range(4))
+            ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *four, u32(address ^ 32 * k))
+        in_slot = (self.a, plan.frags_m, self.a_from), (self.b, plan.frags_n // 2, self.b_from)
+        for cells, count, source in in_slot[plan.halo :]:
             with T.unroll(count) as i:
                 four = (cells[(k % 2 * count + i) * 4 + e] for e in range(4))
                 ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *four, u32(source[k] + slot + i * 32 * plan.bk))
@@ -113,7 +118,8 @@ class _Kernel:
         m_tile, self.group, n_tile = kit.unravel(tile, (plan.m_tiles, plan.conv.groups, plan.n_tiles))
         m_tile = plan.m_tiles - 1 - m_tile if plan.backward else m_tile
         self.prefetch = functools.partial(kit.prefetch_weights, buffers["w"], plan.gpu, block, blocks, thread)
-        self.m0, self.n0, self.k0 = m_tile * plan.bm, n_tile * plan.bn, rank * plan.steps * plan.bk
+        turns = plan.steps // plan.conv.taps if plan.halo else plan.steps
+        self.m0, self.n0, self.k0 = m_tile * plan.bm, n_tile * plan.bn, rank * turns * plan.bk
         self.steps: Expr = plan.steps
         if plan.skip:
             tap, taps = taps_in_reach(plan.conv, keep("m0", self.m0), plan.bm, T.min, T.max, div_mod)
@@ -122,10 +128,15 @@ class _Kernel:
             self.k0 = first * plan.bk
         self.lane = thread % 32
         self.warp_k, self.position = kit.unravel(thread // 32, (plan.warps_k, split.positions))
-        w_tile = pipeline + 2 * plan.bm * plan.bk
+        w_tile = pipeline + 2 * plan.a_rows * plan.bk
         self.weights = WeightCopy(plan, kit.halves_pointer(buffers["w"]), thread, w_tile, self.group, self.n0)
         gather, at = (PlanarGather, kit.pointer) if plan.view.planar else (InputGather, kit.halves_pointer)
-        self.inputs: list[Operand] = [gather(plan, at(buffers["x"]), thread, pipeline, self.group, self.m0)]
+        x = at(buffers["x"])
+        channel = self.group * plan.conv.group_in + self.k0
+        self.patch = Patch(plan, x, thread, pipeline, channel, self.m0) if plan.halo else None
+        self.inputs: list[Operand | PlanarGather] = []
+        if not plan.halo:
+            self.inputs.append(gather(plan, x, thread, pipeline, self.group, self.m0))
         for index, name in enumerate(plan.gains.names):
             table = pipeline + plan.gains_at + index * plan.gains.table_bytes
             self.inputs.append(GainCopy(plan, at(buffers[name]), thread, table, self.m0))
@@ -134,7 +145,7 @@ class _Kernel:
         self.outputs = self.epilogue
         if plan.spread:
             self.outputs, rank = PartOutputs(plan, buffers, rank), 0
-        self.exchange = Exchange(split, pipeline + plan.slots * plan.slot_bytes, rank, thread, plan.multiply)
+        self.exchange = Exchange(split, pipeline + plan.stages_end, rank, thread, plan.multiply)
 
     def corner_of(self, position: Expr) -> tuple[Expr, Expr]:
         """The row and column of the tile at which a warp starts."""
@@ -156,7 +167,9 @@ class _Kernel:
             if plan.most_steps >= plan.stages:
                 self.prefetch()
             kit.await_previous_kernel()
-        operands: list[Operand] = self.inputs if dependent else [self.weights, *self.inputs]
+        operands = self.inputs if dependent else [self.weights, *self.inputs]
+        if self.patch:
+            self.patch.load_first()
         for step in range(plan.stages - 1):
             if step < plan.most_steps:
                 with when(kit.less(step, plan.steps)):
@@ -204,10 +217,29 @@ class _Kernel:
             for i, sums in enumerate(pieces)
         ]
 
-    def start_loading(self, step: Expr, slot: Expr, *operands: Operand) -> None:
-        k0 = keep("k0", self.k0 + step * self.plan.bk)
+    def depth_of(self, step: Expr) -> Expr:
+        """Where in the reduction a step starts."""
+        turn, tap = div_mod(step, self.plan.conv.taps if self.patch else 1)
+        return keep("k0", self.k0 + turn * self.plan.bk + tap * self.plan.conv.group_in)
+
+    def start_loading(self, step: Expr, slot: Expr, *operands: Operand | PlanarGather) -> None:
+        k0 = self.depth_of(step)
         for operand in operands:
             operand.start(k0, slot)
+
+    def refill(self, step: Expr, slot: Expr) -> list[Copy]:
+        """What a step starts, in pieces that its slices share. That slot's last read came before the last barrier."""
+        plan, later = self.plan, step + self.plan.stages - 1
+
+        def at_once() -> None:
+            with when(later < self.steps):
+                self.start_loading(later, slot, self.weights, *self.inputs)
+
+        if not plan.woven:
+            return [at_once] * (plan.most_steps >= plan.stages)
+        k0, operands = self.depth_of(later), (x for x in (*self.inputs, self.weights) if isinstance(x, Operand))
+        copies = [copy for x in operands for copy in x.rows.copies(slot, *x.requests(k0), [later < self.steps])]
+        return copies + (self.patch.copies(step) if self.patch else [])
 
     def commit(self) -> None:
         if not self.plan.turing:
@@ -227,25 +259,31 @@ class _Kernel:
         plan, warp = self.plan, self.warp
         (reading,), next_reading = kit.counter("reading", [plan.slots], [0])
         (filling,), next_filling = kit.counter("filling", [plan.slots], [(plan.stages - 1) % plan.slots])
+        if self.patch:
+            self.patch.read_from(self.corner_of(self.position)[0] + self.lane % 16, warp.chunks[0] + self.lane // 16)
+            self.patch.move_to(0)
+        patched = [self.patch.fragments[i] for i in range(plan.frags_m)] if self.patch else []
         self.await_oldest(0)
-        warp.load(0, 0)
+        warp.load(0, 0, patched)
         warp.scale(0)
+        last = plan.slices - 1
         with T.serial(self.steps, unroll=False) as step:
+            copies = self.refill(step, filling * plan.slot_bytes)
             for k in range(plan.slices):
-                if k < plan.slices - 1:
-                    warp.load(reading * plan.slot_bytes, k + 1)
+                if k < last:
+                    warp.load(reading * plan.slot_bytes, k + 1, patched)
+                    for copy in copies[k::last]:
+                        copy()
                 elif plan.most_steps > 1:
+                    if self.patch:
+                        self.patch.move_to(step + 1)
                     self.await_oldest((1 - reading) * plan.slot_bytes)
                     next_reading()
-                    warp.load(reading * plan.slot_bytes, 0)  # after the last step: stale data that nothing uses
-                if k == 0:  # refill the slot whose last read came before the previous barrier
-                    if plan.most_steps >= plan.stages:
-                        with when(step + plan.stages - 1 < self.steps):
-                            self.start_loading(
-                                step + plan.stages - 1, filling * plan.slot_bytes, self.weights, *self.inputs
-                            )
+                    warp.load(reading * plan.slot_bytes, 0, patched)  # after the last step: stale data, never used
+                if k == (last - 1 if plan.woven else 0):
+                    if copies:
                         next_filling()
                     self.commit()
                 warp.multiply(k)
-                if k < plan.slices - 1 or plan.most_steps > 1:
+                if k < last or plan.most_steps > 1:
                     warp.scale(k + 1)

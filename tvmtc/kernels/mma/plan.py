@@ -7,17 +7,23 @@ from collections.abc import Iterator
 from tvmtc.kernels.common import skipping
 from tvmtc.kernels.common.gemm import Gains, Split, covering, fold_patches, weight_rows
 from tvmtc.kernels.common.instructions import is_turing, multiplies_of
-from tvmtc.kernels.common.sizes import cdiv, round_up
+from tvmtc.kernels.common.sizes import cdiv, round_up, strides
 from tvmtc.kernels.common.view import View, view_of
 from tvmtc.kernels.template import ConvPlan, Knobs, Packing, Work
 from tvmtc.rewrite.adjoint import as_forward
 from tvmtc.workload.conv import HALF_RUN, Conv
-from tvmtc.workload.extent import divisor, most
+from tvmtc.workload.extent import divisor, most, varies
 from tvmtc.workload.gpu import Gpu
 
 _WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2))
 _MOST_SPREAD = 16
 _LEAST_PART = 128  # of the reduction, in halves: a block with less stores more than it loads
+ZERO_BYTES = 128  # after the patches: one word in each bank
+
+
+def _keeps_image(conv: Conv) -> bool:
+    plain = set(conv.stride) == {1} and not any(map(varies, conv.image)) and conv.out_image == conv.image
+    return plain and conv.taps > 2 and sum(conv.window) < 32 and not conv.channels_first
 
 
 def _can_skip(conv: Conv, bk: int, stages: int) -> bool:
@@ -41,6 +47,9 @@ class MmaPlan(ConvPlan):
     Its warps stand `warps_m` by `warps_n` on the tile, `warps_k` deep. `split` blocks of a cluster share one tile
     (Hopper). On any card `spread` blocks can, through memory and a second kernel.
     With `skip` a tile leaves out the rows of taps that lie wholly in the padding.
+    With `overlay` warps pass their sums through the memory of the stages, of which smaller cards have little.
+    With `woven` the copies of a later step are shared out among this one's products.
+    With `halo` it loads its input once for all taps, and is woven.
 
     Where the layer has `half_sums`, each step is summed in fp16, and then added to the sums in fp32.
     """
@@ -62,7 +71,8 @@ class MmaPlan(ConvPlan):
         self.run = math.gcd(16 if self.view.y_item == 1 else 8, 2 * self.frags_n)
         self.vector = divisor(8, conv.group_in)  # halves of x in one copy
         pieces = self.frags_m * self.frags_n * 4 // self.run
-        self.split = Split(knobs["split"], self.warps_k, self.warps_m * self.warps_n, pieces, self.run)
+        overlaid = bool(knobs.get("overlay"))
+        self.split = Split(knobs["split"], self.warps_k, self.warps_m * self.warps_n, pieces, self.run, overlaid)
         self.m_tiles, self.n_tiles = cdiv(conv.pixels, self.bm), cdiv(conv.group_out, self.bn)
         self.tiles = self.m_tiles * conv.groups * self.n_tiles
         self.spread, self.part_width = knobs.get("spread", 0), round_up(conv.group_out, 4 * self.run)
@@ -72,15 +82,30 @@ class MmaPlan(ConvPlan):
         self.skip = bool(knobs.get("skip"))
         self.most_steps = most(self.steps)
         self.slots = min(self.stages, self.most_steps)
-        self.gains, self.gains_at = Gains(conv, self.bm, self.bk), (self.bm + self.bn) * self.bk * 2
+        self.halo = bool(knobs.get("halo")) and _keeps_image(conv)
+        self.a_rows = 0 if self.halo else self.bm  # in a slot
+        weavable = self.most_steps >= self.stages > 2 and self.vector > 1 and not self.view.planar
+        self.woven = weavable and bool(knobs.get("woven") or self.halo)
+        self.gains, self.gains_at = Gains(conv, self.bm, self.bk), (self.a_rows + self.bn) * self.bk * 2
         self.slot_bytes = self.gains_at + self.gains.shared_bytes
-        self.shared_bytes = self.slots * self.slot_bytes + self.split.shared_bytes
-        self.x_copies = cdiv(self.bm * self.bk, self.vector * self.threads)  # per thread and step
+        self.pipeline_bytes = self.slots * self.slot_bytes
+        if self.halo:
+            axes = list(zip(strides(conv.image), conv.dilation, conv.padding, strict=True))
+            self.tap_pixels = [pixels * gap for pixels, gap, _ in axes]  # from one tap to the next
+            self.lead = sum(pixels * before for pixels, _, (before, _) in axes)
+            self.patch_rows = self.bm + sum(pixels * sum(padding) for pixels, _, padding in axes)
+            self.patch_bytes = round_up(self.patch_rows, 8) * 2 * self.bk
+            self.pipeline_bytes += min(2, self.steps // conv.taps) * self.patch_bytes + ZERO_BYTES
+        self.stages_end = max(self.pipeline_bytes, self.split.inbox_bytes * overlaid)
+        self.shared_bytes = self.stages_end + self.split.shared_bytes
+        self.x_rows = cdiv(self.patch_rows, conv.taps) if self.halo else self.bm  # loaded for each step
+        self.x_copies = cdiv(self.x_rows * self.bk, self.vector * self.threads)  # per thread and step
         self.w_copies = cdiv(self.bn * self.bk, 8 * self.threads)
         self.sums = self.frags_m * self.frags_n * 4
         fragments = 8 * self.frags_m + 4 * self.frags_n + self.gains.words(self.frags_m)
         self.registers = self.sums + fragments + self.x_copies * (2 if conv.taps > 1 else 1) + self.frags_n + 24
         self.registers += 16 * conv.quantized + 4 * self.frags_m * (conv.dtype == "uint8")
+        self.registers += self.halo * (2 * self.frags_m + 4)
         self.registers += 16 // self.view.item * self.view.planar
         self.registers += self.sums // 2 * conv.half_sums + 16 * (self.multiply.coarse or self.multiply.emulated)
         if self.turing:
@@ -99,8 +124,9 @@ class MmaPlan(ConvPlan):
     @classmethod
     def settings(cls, conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
         conv = view_of(conv).halves
-        heights = list(covering((16, 32, 48, 64, 96, 128, 256), conv.pixels))
+        heights = list(covering((16, 32, 48, 64, 96, 128, *[192] * (not gpu.hopper), 256), conv.pixels))
         widths = list(covering((16, 32, 64, 96, 128, 256), conv.group_out))
+        patches = _keeps_image(conv) and not gpu.hopper  # wgmma has a halo of its own
         fewest = conv.groups * cdiv(conv.pixels, heights[-1]) * cdiv(conv.group_out, widths[-1])
         for bm, bn in itertools.product(heights, widths):
             tiles = conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
@@ -119,11 +145,19 @@ class MmaPlan(ConvPlan):
                     depths = (4,) if "spread" in sharing else (3, 4, 6, 10) if small else (2, 3, 4, 5)
                     for stages in sorted({min(s, steps + 1) for s in ([2] if is_turing(gpu) else depths)}):
                         skip = _can_skip(conv, bk, stages * split) and skipping.pays(conv, bm)
-                        yield {
-                            **{"bm": bm, "bn": bn, "bk": bk, "stages": stages, **sharing},
-                            **{"warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k},
-                            **({"skip": 1} if skip else {}),
-                        }
+                        knobs = {"bm": bm, "bn": bn, "bk": bk, "stages": stages, **sharing}
+                        knobs |= {"warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k}
+                        knobs |= {"overlay": 1} if warps_k > 1 and not gpu.hopper else {}
+                        long = bk == 64 * warps_k and bm * bn >= 2048 * warps_m * warps_n  # shorter steps lose by it
+                        woven = long and steps >= stages > 2 and not gpu.hopper
+                        yield knobs | {name: 1 for name, wanted in (("skip", skip), ("woven", woven)) if wanted}
+                        if patches and stages in (3, 4) and bm >= 48 and conv.group_in % (bk * split) == 0:
+                            yield {**knobs, "halo": 1}
+
+    @property
+    def x_pitch(self) -> int:
+        """In halves."""
+        return self.pitch("x") * self.view.item // 2 or self.conv.in_channels
 
     def _can_slice(self, name: str) -> bool:
         return name != "x" or self.conv == self.view.halves  # folded pixels must adjoin
@@ -147,6 +181,11 @@ class MmaPlan(ConvPlan):
             return f"its partial sums must have under {self.given.most_elements:,} elements"
         if self.skip and not _can_skip(self.conv, self.bk, self.stages * self.shares):
             return "skipping needs rows of taps that are whole steps, enough to fill each block's pipeline"
+        if self.knobs.get("halo"):
+            if not self.halo or self.view.planar or self.skip or self.conv.group_in % (self.bk * self.shares):
+                return "a halo needs a small window that keeps one size of image, and channels in whole steps"
+            if not 2 < self.stages <= self.conv.taps:
+                return "a halo needs over 2 stages, and no more than it has taps"
         return self.too_large(self.shared_bytes, self.threads, self.registers)
 
     def work(self) -> Work:
@@ -162,6 +201,7 @@ class MmaPlan(ConvPlan):
         step += self.x_copies * 40 // view.item * view.planar
         step += self.slices * 4 * self.frags_m * bool(conv.prologue) + 4 * len(self.gains.names)
         rows, columns = min(self.bm, conv.pixels), min(self.bn, conv.group_out)
+        inputs = self.x_rows if self.halo else rows + self.gains.loaded_rows
         epilogue = self.sums * (1 if self.spread else 8 if conv.quantized else 3)
         stored = 4 if self.spread else view.y_item * (1 + conv.residual)  # bytes for each output
         return Work(
@@ -174,7 +214,7 @@ class MmaPlan(ConvPlan):
             ahead=1 if view.planar else min(self.stages - 1, self.steps),
             math_warps=warps,
             flop=2 * self.bm * self.bn * depth * (1 + self.multiply.emulated),
-            load_bytes=(rows + columns + self.gains.loaded_rows) * depth * 2,
+            load_bytes=(inputs + columns) * depth * 2,
             shared_read_bytes=warps * steps * fragment_loads * 512,
             store_bytes=rows * columns * stored // self.split.blocks,
             instructions=warps * (steps * step + self.x_copies * (8 + 4 * sum(conv.window)) + epilogue + 40),
