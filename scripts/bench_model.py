@@ -16,6 +16,7 @@ import tvmtc
 from tvmtc import paths
 from tvmtc.cli.arguments import Duration
 from tvmtc.errors import UserError, brief
+from tvmtc.tuning.measure.turns import Turns
 
 FORMAT = 1
 OURS, SERIAL, CALLED = "tvmtc", "tvmtc without dependent launch", "tvmtc called with any tensors"
@@ -65,7 +66,8 @@ def _in_fp16(batches: Sequence[int], out: Path, budget: dict[str, Any], compilin
 
 def _in_int8(kind: str, batches: Sequence[int], out: Path, budget: dict[str, Any]) -> Tables:
     for batch, library in int8_resnet50.libraries(kind, batches, out, **budget).items():
-        rows, kernels = int8_resnet50.measure(library, batch)
+        with Turns(None).take():
+            rows, kernels = int8_resnet50.measure(library, batch)
         paths.write_atomically(library.with_suffix(".csv"), _csv(kernels))
         yield [{"model": kind, **row, "format": FORMAT} for row in rows]
 

@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +34,7 @@ from tvmtc.tuning.measure import device, timing
 from tvmtc.tuning.measure.problem import Problem
 from tvmtc.tuning.measure.program import Loaded
 from tvmtc.tuning.measure.reference import Reference
+from tvmtc.tuning.measure.turns import Turns
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.worker import Worker, WorkerError
 from tvmtc.workload.arrays import random_array
@@ -164,11 +165,14 @@ def main(workloads: Path, settings: int, seconds: float, log: Path | None) -> No
             if time.monotonic() - start > seconds:
                 break
             conv, built, cudnn = conv_of(row), building.result(), math.nan
-            try:
-                cudnn = math.nan if row.get("norm") else worker.call("time_cudnn", conv, timeout=60)
-            except WorkerError as error:
-                click.echo(f"cuDNN on {conv}: {error}", err=True)
-            for candidate, result in _results(worker, {x: future for x, (_, future) in built.items()}).items():
+            wait(futures := [future for _, future in built.values()])
+            with Turns(None).take():
+                try:
+                    cudnn = math.nan if row.get("norm") else worker.call("time_cudnn", conv, timeout=60)
+                except WorkerError as error:
+                    click.echo(f"cuDNN on {conv}: {error}", err=True)
+                results = _results(worker, dict(zip(built, futures, strict=True)))
+            for candidate, result in results.items():
                 ours, knobs = result.time_us or math.nan, (f"{k}={v}" for k, v in candidate.schedule.items() if v)
                 times = (
                     f"{x:.2f}" if math.isfinite(x) else "" for x in (cudnn, ours, cudnn / ours, built[candidate][0])
