@@ -1,6 +1,8 @@
 """A log spares the cost model, also for another epilogue, unless its kernels no longer build."""
 
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +11,10 @@ from tests.workload.formulas import row_sums
 from tvmtc.kernels.catalogue import plans
 from tvmtc.record.folder import RunFolder
 from tvmtc.record.log import History
+from tvmtc.record.measurement import TIMED_OUT, WHILE_BUILDING, Measurement
+from tvmtc.record.trial import Setting, Trial
 from tvmtc.tuning.assignment import assign
+from tvmtc.tuning.deciding import _entries
 from tvmtc.tuning.picker import Picker
 from tvmtc.tuning.searching import _hints
 from tvmtc.workload.cards import CARDS, find_card
@@ -74,3 +79,14 @@ def test_the_shipped_schedules_serve_a_card_with_the_same_chip(stored_run, body,
     assert (choice.basis, choice.checked) == (basis, card == "h100")
     assert basis == "model" or choice.candidate.schedule == body.knobs
     assert choice.remark.endswith("on the H100") == (card == "h200")
+
+
+@pytest.mark.parametrize(("detail", "status"), [(WHILE_BUILDING, "predicted"), ("running it gave", "failed")])
+def test_a_layer_whose_only_trial_a_busy_host_did_not_build_gets_a_guess(body, detail, status):
+    assignment = assign(Layer(name="a", workload=body.op), GPU, "tvmtc", dtype=None, pad=None, connected=False)
+    picker = Picker(instant_builders(GPU), history := History(), History())
+    (tried,) = picker.pick([assignment])
+    history.add(Trial(tried.candidate, Measurement(TIMED_OUT, detail=detail), Setting("h100", "13.0", "0.27")))
+    searched = SimpleNamespace(outcomes={body.op: Counter([TIMED_OUT])}, problems={})
+    ((choice, finalists),) = _entries([assignment], searched, SimpleNamespace(history=history, builders=picker), picker)
+    assert (choice.status, len(finalists)) == (status, status == "predicted")

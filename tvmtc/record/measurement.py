@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 VALID = "valid"
 BUILD_FAILED, CRASHED, TIMED_OUT, WRONG_ANSWER = "build_failed", "crashed", "timed_out", "wrong_answer"
+WHILE_BUILDING = "building it gave"  # starts the detail of a time-out that came before the kernel could run
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tvmtc.kernels.candidate import CUDNN, Candidate
 from tvmtc.record.log import ranked
-from tvmtc.record.measurement import TIMED_OUT, failures
+from tvmtc.record.measurement import TIMED_OUT, WHILE_BUILDING, failures
 from tvmtc.record.report import FAILED, MEASURED, REUSED, SKIPPED, TUNED
 from tvmtc.record.trial import Trial
 from tvmtc.tuning.assignment import Assignment
@@ -63,7 +63,9 @@ def _entry(assignment: Assignment, searched: Searched, pipeline: Pipeline) -> En
     valid = [trial.candidate for trial in ranked(trials) if assignment.admits(trial.candidate)]
     choice = Choice(assignment=assignment, status=TUNED, outcomes=searched.outcomes[workload])
     if not valid and choice.outcomes:
-        status = FAILED if TIMED_OUT in choice.outcomes else TUNED  # another kernel would only time out too
+        late = [x.measurement.detail for x in trials if x.measurement.outcome == TIMED_OUT]
+        hopeless = TIMED_OUT in choice.outcomes and not all(x.startswith(WHILE_BUILDING) for x in late)
+        status = FAILED if hopeless else TUNED  # another would run as long, but a busy host may yet build one
         return replace(_failed(choice, choice.outcomes, trials), status=status), []
     if not valid and workload in searched.problems:
         return replace(choice, status=FAILED, problem=f"TVM could not search it: {searched.problems[workload]}"), []

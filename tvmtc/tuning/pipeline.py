@@ -9,7 +9,7 @@ from typing import Any
 
 from tvmtc.kernels.candidate import CUDNN, Candidate
 from tvmtc.record.log import History, Log
-from tvmtc.record.measurement import BUILD_FAILED, TIMED_OUT, Measurement
+from tvmtc.record.measurement import BUILD_FAILED, TIMED_OUT, WHILE_BUILDING, Measurement
 from tvmtc.record.trial import Setting, Trial
 from tvmtc.rewrite.variant import Variant
 from tvmtc.tuning.builder.pool import Builders
@@ -87,7 +87,7 @@ def cudnn_takes(op: Op) -> bool:
 
 def _build_failure(error: Exception) -> Measurement:
     if isinstance(error, TimedOut):
-        return Measurement(TIMED_OUT, detail=f"building it gave {error}")
+        return Measurement(TIMED_OUT, detail=f"{WHILE_BUILDING} {error}")
     return Measurement(BUILD_FAILED, detail=str(error))
 
 
