@@ -99,6 +99,17 @@ def test_running_backward_agrees(device, feature):
     device.check(Candidate.of(candidate.variant, TVMTC, candidate.template, knobs), gpu)
 
 
+def test_a_phased_tile_finds_its_origin_without_the_shift_that_ptxas_gets_wrong(device):
+    """The first upsampling of Stable Diffusion's U-Net, with fewer inputs."""
+    if not device.gpu.hopper:
+        pytest.skip("needs Hopper")
+    conv = replace(UPSAMPLING, batch=2, in_channels=64, out_channels=1280, image=(8, 8), bias=True)
+    knobs = {"bm": 64, "bn": 128, "bk": 64, "stages": 4, "halo": 8, "phased": 1}
+    knobs |= dict.fromkeys(("warpgroups", "teams", "per_sm", "split"), 1)
+    knobs |= dict.fromkeys(("buffers", "resident", "trim"), 0)
+    device.check(Candidate.of(Variant(conv), TVMTC, "wgmma", knobs))
+
+
 SLICED = {
     **dict.fromkeys(("mma", "mma odd channels", "mma cluster", "mma tf32", "mma transposed"), VIEWS),
     **dict.fromkeys(("wgmma buffers", "wgmma halo", "wgmma direct", "wgmma groups", "wgmma tf32"), VIEWS),

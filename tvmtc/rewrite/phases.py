@@ -6,7 +6,7 @@ for each phase of each channel, and its results are dealt out to their pixels. W
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -64,10 +64,10 @@ class Phases:
         """The most pixels that one phase has in y. With a shift the plain layer has more, as phases start apart."""
         return tuple(-(-size // step) for size, step in zip(self.layer.out_image, self.layer.stride, strict=True))
 
-    def origin(self, phase: Sequence[Any]) -> list[Any]:
-        """The plain layer's first pixel whose phase is inside y, for integers or TIR."""
+    def origin(self, phase: Sequence[Any], div: Callable[[Any, int], Any]) -> list[Any]:
+        """The plain layer's first pixel whose phase is inside y. What `div` divides is never negative."""
         axes = zip(self.shift, phase, self.layer.stride, strict=True)
-        return [(shift + step - 1 - p) // step for shift, p, step in axes]
+        return [div(shift + step - 1 - p, step) for shift, p, step in axes]
 
     @property
     def in_place(self) -> bool:

@@ -224,7 +224,10 @@ def i32(value: Expr) -> Expr:
 
 
 def div(a: Expr, b: int) -> Expr:
-    """a // b for a >= 0. Unsigned, since TVM adds a correction wherever it cannot prove the sign."""
+    """a // b for a >= 0. Unsigned, since TVM adds a correction wherever it cannot prove the sign.
+
+    TVM also turns (2 - a) // 2 into (-a >> 1) + 1, which ptxas can get wrong.
+    """
     if b == 1:
         return a
     if isinstance(a, int | Extent):

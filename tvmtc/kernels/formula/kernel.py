@@ -155,9 +155,8 @@ class _Thread:
             case "sum", (constant, *factors):
                 return kit.i32(kit.dot(x, factors) + constant)
             case "quotient", (low, _, by):
-                if (lift := -least(low)) > 0 and varies(by):
-                    return kit.div(x[0] + lift * by, by) - lift
-                return T.floordiv(x[0], by) if lift > 0 else kit.div(x[0], by)
+                lift = -least(low)
+                return kit.div(x[0] + lift * by, by) - lift if lift > 0 else kit.div(x[0], by)
             case "clamp" | "confine" | "position", (low, high, *_):
                 return kit.i32(T.min(T.max(x[0], low), high))
             case "inside", (size,):

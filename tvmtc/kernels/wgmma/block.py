@@ -145,7 +145,7 @@ class Block:
             first = [i * size for i, size in zip(place[::-1], plan.halo.box, strict=True)]
         if plan.phases:
             layer = plan.view.layer
-            origin = plan.phases.origin(kit.unravel(div(n_tile, layer.group_out // plan.bn), layer.stride))
+            origin = plan.phases.origin(kit.unravel(div(n_tile, layer.group_out // plan.bn), layer.stride), div)
             first = [keep("first", at + shift) for at, shift in zip(first, (*origin[::-1], 0), strict=True)]
         return first, group, n_tile * plan.bn
 

@@ -20,6 +20,7 @@ from tvmtc.record.folder import Listing
 from tvmtc.rewrite.variant import Adapter, Variant
 from tvmtc.toolchain import nvrtc
 from tvmtc.toolchain.disassembler import disassemble
+from tvmtc.toolchain.miscompiles import negates_what_it_shifts
 from tvmtc.tuning import probing
 from tvmtc.tuning.builder import cache
 from tvmtc.tuning.builder.types import Artifact, Program
@@ -92,7 +93,7 @@ def favourites(
 
 
 def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:
-    """Also its runtime module, which holds CUDA source. A kernel that may hang is refused."""
+    """Also its runtime module, which holds CUDA source. A kernel that may hang, or is miscompiled, is refused."""
     if isinstance(subject, Adapter):
         name, module, plan = _ADAPT, tvm.IRModule({_ADAPT: adapters.trace(subject, _ADAPT)}), None
     else:
@@ -102,6 +103,8 @@ def compile_kernel(subject: Subject, gpu: Gpu) -> tuple[Artifact, Any]:
     compiled = nvrtc.compile_cuda(source, gpu.arch)
     if compiled.notices:
         raise ValueError(f"ptxas: {compiled.notices[0]}")
+    if negates_what_it_shifts(compiled.cubin):
+        raise ValueError("ptxas has folded a negation into a right shift, which gives wrong results")
     if "setmaxnreg" in source and compiled.registers != 168:
         raise ValueError(f"setmaxnreg would wait for ever on a kernel of {compiled.registers} registers, not 168")
     workspace = plan.workspace if plan else 0
