@@ -25,6 +25,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
 from tvmtc import worker
@@ -133,10 +134,10 @@ def serve():
     gc.freeze()
     gc.enable()
     assert len(list(Path("/proc/self/task").iterdir())) == 1, "an import has started a thread"
-    door, owner = socket.socket(fileno=os.dup(0)), Path("/proc", os.environ[_HOME].rpartition("-")[2])
+    door, owner = socket.socket(fileno=os.dup(0)), int(os.environ[_HOME].rpartition("-")[2])
     door.settimeout(1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while owner.exists():
+    while _lives(owner):
         with contextlib.suppress(TimeoutError), door.accept()[0] as line:
             if not os.fork():
                 try:
@@ -144,6 +145,12 @@ def serve():
                     _keep(line)
                 finally:
                     os._exit(1)
+
+
+def _lives(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _keep(line):
