@@ -360,7 +360,7 @@ def test_databases(tmp_path, strings, kernels):
         ("Dear team,\nplease find the profile attached.\nThanks\n", "no kernels in any layout"),
         ("<!DOCTYPE html><html>", "web page"),
         (bytes(range(256)), "no GPU code"),
-        (gzip.compress(LAYOUTS["trace"].encode())[:-20], "damaged gzip"),
+        (gzip.compress(LAYOUTS["trace"].encode(), mtime=0)[:-20], "damaged gzip"),
         (b"SQLite format 3\0" + bytes(200), "cannot read the database"),
         (b"NVR\0" + bytes(200), "only ncu can open"),
         ("x" * text.LINE_CHARACTERS, "a line of over"),
