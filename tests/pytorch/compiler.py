@@ -223,7 +223,8 @@ def as_one_of_two_ranks(rank, file):
     try:
         model, inputs = Usual(), [usual_input() + each for each in range(2)]
         twin = copy.deepcopy(model).to("cpu", torch.float64)
-        y = torch.compile(DistributedDataParallel(model), backend=ours.backend)(inputs[rank])
+        parallel = DistributedDataParallel(model)  # its hooks last only as long as it does
+        y = torch.compile(parallel, backend=ours.backend)(inputs[rank])
         gradients = [noise(*y.shape) for _ in inputs]
         y.backward(gradients[rank])
         for x, dy in zip(inputs, gradients, strict=True):
