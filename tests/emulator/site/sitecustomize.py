@@ -11,11 +11,15 @@ def with_model(compile_cuda):
 
 
 def unoptimised(codegen_build):
-    """LLVM would spend a sixth of a kernel's build on host code, which here has no need to be quick."""
+    """LLVM would spend a sixth of a kernel's build on host code, which here has no need to be quick.
+
+    A library's own stays as it is, so that the same file comes from a process outside the emulator.
+    """
 
     def wrapper(module, target):
-        plain = type(target)({**target.export(), "opt-level": 0}) if target.kind.name == "llvm" else target
-        return codegen_build(module, plain)
+        if target.kind.name != "llvm" or any("require_gpu" in x.name_hint for x in module.get_global_vars()):
+            return codegen_build(module, target)
+        return codegen_build(module, type(target)({**target.export(), "opt-level": 0}))
 
     return wrapper
 
