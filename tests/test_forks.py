@@ -30,7 +30,8 @@ def test_it_ends_as_one_would(no_gpu, tmp_path, code):
 def test_a_hung_worker_dies_with_its_caller(no_gpu):
     code = "from tvmtc.worker import Worker; w = Worker('os'); print(w.call('getpid', timeout=99), flush=True); "
     code += "w.call('system', 'sleep 999', timeout=999)"
-    with forks.start([sys.executable, "-c", code], env=no_gpu, stdout=subprocess.PIPE) as caller:
+    env = {**no_gpu, "PYTHONPATH": ""}  # another one would give ordinary processes
+    with forks.start([sys.executable, "-c", code], env=env, stdout=subprocess.PIPE) as caller:
         worker = psutil.Process(int(caller.stdout.readline()))
         left = [worker, *until(worker.children)]
         caller.kill()
