@@ -1,4 +1,4 @@
-"""Hold a library for a range of shapes under load, and time its shapes beside static exports. See docs/benchmarks.md."""
+"""Hold a library for a range of shapes under load, and time it beside static exports. See docs/benchmarks.md."""
 
 import functools
 import math
