@@ -56,14 +56,21 @@ class ModelSamples:
         return Simulation(graph, [self._inputs[at] for at in spread(len(self._inputs), count)])
 
     def _run(self, inputs: Arrays) -> Iterator[Example]:
-        try:
+        with computing(self._name, "running", "give a smaller --input-shape"):
             yield from (Example(*layer, DATA) for layer in self._program.run(inputs))
-        except MemoryError:
-            raise UserError(f"running {self._name} needs too much memory", "give a smaller --input-shape") from None
-        except UserError:
-            raise
-        except FAILURES:
-            raise UserError(f"the weights of {self._name} are damaged", "download or convert the model again") from None
+
+
+@contextlib.contextmanager
+def computing(model: str, doing: str, to_save_memory: str) -> Iterator[None]:
+    """What fails while NumPy runs a model becomes an error for its user."""
+    try:
+        yield
+    except MemoryError:
+        raise UserError(f"{doing} {model} needs too much memory", to_save_memory) from None
+    except UserError:
+        raise
+    except FAILURES:
+        raise UserError(f"the weights of {model} are damaged", "download or convert the model again") from None
 
 
 def feeds_of(data: Data, model: Model, needed: Sequence[Node]) -> Sequence[Arrays]:

@@ -10,13 +10,13 @@ from pathlib import Path
 from tvmtc.errors import UserError
 from tvmtc.exporting import feeds
 from tvmtc.exporting.manifest import TensorSpec
-from tvmtc.graph.ir import FAILURES, Graph
+from tvmtc.graph.ir import Graph
 from tvmtc.graph.model import Model, layer_nodes
 from tvmtc.graph.passes.batch import single_sample
 from tvmtc.precision.agreement import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE
 from tvmtc.precision.data import Data, open_data, spread
 from tvmtc.precision.images import Preprocessing
-from tvmtc.precision.model_samples import feeds_of
+from tvmtc.precision.model_samples import computing, feeds_of
 from tvmtc.precision.widening import HEADROOM, NARROW, Simulation, Types, can_simulate, described, widen
 from tvmtc.workload.gpu import Gpu
 
@@ -123,14 +123,8 @@ class Accuracy:
     def _simulating(self, model: Model, graph: Graph) -> Iterator[Simulation]:
         specs = [TensorSpec(name=x["name"], shape=list(x.shape), dtype=x.dtype) for x in graph.inputs]
         samples = feeds_of(self.data, model, graph.inputs) if self.data else [feeds.noise(specs)]
-        try:
+        with computing(model.name, "checking", "pass --tolerance inf"):
             yield Simulation(graph, [samples[at] for at in spread(len(samples))])
-        except MemoryError:
-            raise UserError(f"checking {model.name} needs too much memory", "pass --tolerance inf") from None
-        except UserError:
-            raise
-        except FAILURES:
-            raise UserError(f"the weights of {model.name} are damaged", "download or convert the model again") from None
 
 
 def _error(error: float) -> str:

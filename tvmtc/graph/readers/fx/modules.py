@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from tvmtc.errors import UserError, brief
-from tvmtc.graph.readers.fx.tensors import from_numpy, tensors_in
+from tvmtc.graph.readers.fx.tensors import from_numpy, input_name, tensors_in
 from tvmtc.graph.readers.input_shapes import pin
 
 _STATEFUL = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
@@ -56,7 +56,7 @@ def _dynamic_axes(module: torch.nn.Module, args: Sequence[Any], kwargs: Any, ran
             f"{type(module).__name__} does not take those inputs: {error}", "check example_inputs"
         ) from None
     leaves = (pair for pair in tree_leaves_with_path(dict(given)) if torch.is_tensor(pair[1]))
-    tensors = {"_".join(re.findall(r"\w+", keystr(path))).lower(): x for path, x in leaves}
+    tensors = {input_name(keystr(path)): x for path, x in leaves}
     found = torch.export.ShapesCollection()
     for name, shape in pin({name: tuple(x.shape) for name, x in tensors.items()}, ranges, None).shapes.items():
         changed = (axis for axis in range(1, len(shape)) if shape[axis] != tensors[name].shape[axis])

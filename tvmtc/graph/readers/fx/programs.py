@@ -16,7 +16,15 @@ from tvmtc.graph.ir import FAILURES, INPUT, NONSENSE, Graph, Node, Source, expla
 from tvmtc.graph.readers.fx.archive import SAVE_AGAIN, Archive, Call
 from tvmtc.graph.readers.fx.reader import Reader
 from tvmtc.graph.readers.fx.symbols import Symbols, formula_of, require
-from tvmtc.graph.readers.fx.tensors import dtype_of, from_numpy, lazy_constant, memory_of, tensors_in, to_numpy
+from tvmtc.graph.readers.fx.tensors import (
+    dtype_of,
+    from_numpy,
+    input_name,
+    lazy_constant,
+    memory_of,
+    tensors_in,
+    to_numpy,
+)
 from tvmtc.graph.readers.input_shapes import pin
 from tvmtc.graph.readers.spelling import UNSUPPORTED, opaque
 from tvmtc.text import printable
@@ -92,7 +100,7 @@ def _guards(archive: Archive, shapes: Mapping[str, Sequence[Size]]) -> Iterator[
     """They name an input by its place among the arguments, such as L['xs'][0] for the one that is called xs_0."""
 
     def named(found: re.Match[str]) -> str:
-        return "_".join(re.findall(r"\w+", found[1])).lower()
+        return input_name(found[1])
 
     sizes = {f"{name}[{axis}]": size for name, shape in shapes.items() for axis, size in enumerate(shape)}
     texts = (re.sub(r"\bL((?:\[[^][]+\])+)\.size\(\)", named, x) for x in archive.guards if ".size()" in x)

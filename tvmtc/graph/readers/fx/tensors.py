@@ -1,5 +1,6 @@
 """PyTorch's tensors beside NumPy's arrays and the graph's constants."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,3 +53,8 @@ def lazy_constant(shape: Shape, dtype: str, make: Callable[[], torch.Tensor]) ->
             return to_numpy(make())
 
     return Node(CONSTANT, (), {"read": read}, shape, dtype)
+
+
+def input_name(place: str) -> str:
+    """What torch.export calls the tensor at a place among the arguments, such as xs_0 for ['xs'][0]."""
+    return "_".join(re.findall(r"\w+", place)).lower()
