@@ -3,6 +3,8 @@
 That is with no wgmma, TMA, clusters or dependent launch, and with that card's shared memory for a block. The roof is a
 loop of bare mma.sync, timed in the same run, or the least traffic at full bandwidth, whichever takes longer.
 
+It takes the fp16 inference rows of WORKLOADS. By default those are the reference layers, and then the zoo's.
+
 python scripts/bench_ampere.py > tuning_logs/ampere_path.csv
 """
 
@@ -10,7 +12,7 @@ import contextlib
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,6 +22,7 @@ from bench_rows import Row, conv_of, read_rows, to_csv
 from tvmtc import paths
 from tvmtc.cli.arguments import Duration
 from tvmtc.errors import UserError
+from tvmtc.record.folder import RunFolder
 from tvmtc.record.log import History, Log, ranked
 from tvmtc.rewrite.variant import Variant
 from tvmtc.tuning.builder.pool import Builders
@@ -35,6 +38,7 @@ from tvmtc.workload.cards import CARDS
 from tvmtc.workload.conv import Conv
 from tvmtc.workload.gpu import Gpu
 
+_LOGS, _SHARED_BYTES = paths.shipped("tuning_logs"), CARDS["rtx3090"].shared_bytes
 _BATCH, _FINALISTS = 8, 2  # of each layer
 _CHAINS, _WARPS_PER_SM = 8, 32  # independent sums of a warp: these hide the instruction's latency
 _LOOP = f"""
@@ -54,12 +58,22 @@ extern "C" __global__ void loop(float* out, int steps) {{
 """
 
 
+@dataclass(frozen=True, kw_only=True)
 class WithoutHopper(Gpu):
-    """It only lists the settings. The card itself builds them, and its cost model ranks them."""
+    """It only lists and ranks the settings. The `card` itself builds them, and says how many blocks fit an SM."""
+
+    card: Gpu
 
     @property
     def hopper(self) -> bool:
         return False
+
+    def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
+        return self.card.resident_blocks(threads, shared_bytes, registers)
+
+
+def restricted(gpu: Gpu) -> WithoutHopper:
+    return WithoutHopper(card=gpu, **vars(replace(gpu, shared_bytes=min(gpu.shared_bytes, _SHARED_BYTES))))
 
 
 @click.command(help=__doc__)
@@ -71,14 +85,12 @@ class WithoutHopper(Gpu):
 @click.option("--log", type=click.Path(path_type=Path), help="A folder that gets the trials.")
 def main(workloads: Path | None, only: str, batch: int | None, seconds: float, steps: int, log: Path | None) -> None:
     try:
-        rows = read_rows(workloads or paths.shipped("tuning_logs") / "bench.csv")
-        pairs = [(row, conv_of(row)) for row in rows if only in row["name"]]
-        pairs = [(row, x) for row, x in pairs if x.dtype == "float16" and not x.training and batch in (None, x.batch)]
+        pairs = list(_rows(workloads)) if workloads else [*_rows(_LOGS / "bench.csv"), *_zoo()]
+        pairs = [(row, x) for row, x in pairs if only in row["name"] and batch in (None, x.batch)]
         if not pairs:
             raise UserError("no fp16 inference row is left", "change --only or --batch")
-        if (local := resolve("auto").gpu).sm < 80:
-            raise UserError(f"the {local.title} lacks the RTX 3090's instructions", "use a card of sm_80 or later")
-        gpu = replace(local, shared_bytes=min(local.shared_bytes, CARDS["rtx3090"].shared_bytes))
+        if (gpu := resolve("auto").gpu).sm < 80:
+            raise UserError(f"the {gpu.title} lacks the RTX 3090's instructions", "use a card of sm_80 or later")
         tflops = _bare_tflops(gpu, steps)
         with TemporaryDirectory() as scratch:
             times = _best_us(list(dict.fromkeys(conv for _, conv in pairs)), gpu, seconds, Log(log or Path(scratch)))
@@ -91,6 +103,19 @@ def main(workloads: Path | None, only: str, batch: int | None, seconds: float, s
     ]
     click.echo(to_csv(results), nl=False)
     click.echo("\n".join([f"{gpu.title}: bare mma.sync runs at {tflops:.0f} TFLOP/s", *_totals(results)]), err=True)
+
+
+def _rows(file: Path) -> Iterator[tuple[Row, Conv]]:
+    pairs = ((row, conv_of(row)) for row in read_rows(file))
+    return ((row, conv) for row, conv in pairs if conv.dtype == "float16" and not conv.training)
+
+
+def _zoo() -> Iterator[tuple[Row, Conv]]:
+    """From the shipped runs, with their epilogues. ResNet-50 is among the reference layers."""
+    for folder in sorted(set(_LOGS.glob("h100/network-*")) - {_LOGS / "h100/network-resnet50"}):
+        for layer in RunFolder(folder).read_report().layers:
+            name = f"{folder.name.removeprefix('network-')}.{layer.name}"
+            yield from (({"name": name, "count": str(layer.count)}, x) for x in Conv.from_json(layer.workload).parts)
 
 
 def _bare_tflops(gpu: Gpu, steps: int) -> float:
@@ -107,7 +132,7 @@ def _best_us(convs: list[Conv], gpu: Gpu, seconds: float, log: Log) -> dict[Conv
     with Builders(gpu) as builders, contextlib.closing(Runner(30)) as runner:
         builders.warm_up()
         pipeline, learner = Pipeline(builders, runner, log, History(), 30), Learner()
-        rankings = {x: Ranking(Variant(x), WithoutHopper(**vars(gpu)), Prior(gpu.sm)) for x in convs}
+        rankings = {x: Ranking(Variant(x), restricted(gpu), Prior()) for x in convs}
         if lacking := [conv for conv, ranking in rankings.items() if not ranking.plans]:
             raise UserError(f"no template takes {lacking[0]} as it is", "leave its row out")
         limited, budget = Budget(None, seconds, {}), Budget(None, None, {})

@@ -57,7 +57,7 @@ FEATURES = {
     "mma cluster and warps": ("mma", EIGHTS, 132, lambda p: p.split.blocks > 2 and p.warps_k > 1),
     "mma spread": ("mma", DEEP | {"groups": (1, 2)}, 132, lambda p: p.spread and p.split.overlaid),
     "mma spread uint8": ("mma", DEEP | UINT8, 132, lambda p: p.spread > 2 and p.warps_k == 1),
-    "mma woven": ("mma", LARGE | {"channels": (72, 128)}, 2, lambda p: p.woven and not p.halo),
+    "mma two stages": ("mma", LARGE | {"channels": (72, 128)}, 2, lambda p: p.stages == 2 < p.steps),
     "mma halo": ("mma", SAME | {"channels": (96, 192)}, 2, lambda p: p.halo and p.steps > 2 * p.conv.taps),
     "mma halo spread groups": ("mma", SAME | {"groups": (2,)}, 132, lambda p: p.halo and p.spread and p.warps_k > 1),
     "mma halo int8 dilated": ("mma", SAME | INT8 | {"dilation": 2, "padding": 2}, 2, lambda p: p.halo),
@@ -265,7 +265,7 @@ def case(feature, seed, card, also=always):
     """The candidate, and the card with as few SMs as it was planned for."""
     template, shapes, sms, wanted = FEATURES[feature]
     rng, gpu = random.Random(f"{feature} {seed}"), replace(card, sms=sms)
-    older = gpu.hopper and ("spread" in feature or feature.startswith(("mma halo", "mma woven")))
+    older = gpu.hopper and ("spread" in feature or feature.startswith("mma halo"))
     listing = replace(gpu, capability=(8, 0)) if older else gpu
     for _ in range(300):
         conv = random_conv(rng, **shapes)

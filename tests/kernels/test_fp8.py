@@ -131,7 +131,7 @@ def test_a_formula_converts_both_ways_as_onnx_does(device_for):
     [
         *((card, "mma", r"QMMA fp8 x\d+") for card in ("rtx4090", "rtx5090")),
         ("h100", "wgmma", r"QGMMA fp8 x\d+"),
-        ("h100", "mma", r"HMMA x\d+, which emulate fp8"),
+        ("h100", "mma", r"HMMA x\d+"),
     ],
 )
 def test_the_verdict_names_the_type(tmp_path, card, template, verdict):

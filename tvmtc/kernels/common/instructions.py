@@ -22,7 +22,7 @@ class Multiply(NamedTuple):
     halves: int = 1  # instructions along the reduction
     octets: int = 1  # and down the rows
     coarse: bool = False  # it adds with only about 14 bits, so long sums are kept apart from it, in fp32
-    emulated: bool = False  # ptxas widens the operands of `mma`, and multiplies twice in fp16
+    widened: bool = False  # the card lacks this `mma`, so it is done twice in fp16. ptxas's stand-in is slower.
 
     @property
     def mma(self) -> str:
@@ -46,7 +46,7 @@ class Multiply(NamedTuple):
     @property
     def issues(self) -> int:
         """The machine's instructions for one product of `mma`."""
-        return 14 if self.emulated else self.halves * self.octets + 4 * self.coarse
+        return 6 if self.widened else self.halves * self.octets + 4 * self.coarse
 
     @property
     def sum_type(self) -> str:
@@ -62,7 +62,7 @@ MULTIPLIES = {
     "uint8": Multiply(32, "u8", "s32"),
     FP8: Multiply(32, "e4m3", "f32", coarse=True),
 }
-_DATA_CENTRE = MULTIPLIES | {FP8: Multiply(32, "e4m3", "f32", emulated=True)}  # mma.sync on Hopper and the B200
+_DATA_CENTRE = MULTIPLIES | {FP8: Multiply(32, "e4m3", "f32", widened=True)}  # mma.sync on Hopper and the B200
 _TURING = {
     "float16": Multiply(16, "f16", "f32", halves=2),
     "int8": Multiply(32, "s8", "s32", halves=2, octets=2),

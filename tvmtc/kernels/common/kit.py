@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tvmtc.compat.core import IRBuilder, T
-from tvmtc.kernels.common.instructions import Multiply
+from tvmtc.kernels.common.instructions import MULTIPLIES, Multiply, multiplies_of
 from tvmtc.kernels.common.parameters import divided, passed, signature
 from tvmtc.kernels.common.sizes import cdiv, round_up, strides
 from tvmtc.workload.dtypes import item_bytes
@@ -87,13 +87,22 @@ def halves_pointer(buffer: Any) -> Pointer:
     return lambda offset: T.address_of(flat[offset])
 
 
-def ptx(instruction: str, *operands: Expr) -> None:
-    """One instruction, spelled as in the PTX manual. Destinations come first, and are elements of `registers`."""
-    T.evaluate(T.ptx[instruction](*operands))
+def ptx(instruction: str, *operands: Expr, wanted: Sequence[Expr] = ()) -> None:
+    """One instruction, spelled as in the PTX manual. Destinations come first, and are elements of `registers`.
+
+    It runs only where all that is `wanted` holds. Unlike a branch, that leaves ptxas free to move it.
+    """
+    predicate = {} if all(each is True for each in wanted) else {"pred": all_of(*wanted)}
+    T.evaluate(T.ptx[instruction](*operands, **predicate))
 
 
 def mma(multiply: Multiply, d: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr], fresh: bool = False) -> None:
-    """Add the product of two fragments to the sums `d`, or start `fresh` ones with it."""
+    """Add the product of two fragments' `factors` to the sums `d`, or start `fresh` ones with it."""
+    if multiply.widened:
+        for half in range(2):
+            (upper, lower), columns = a[2 * half : 2 * half + 2], b[half]
+            mma(MULTIPLIES["float16"], d, [upper[0], lower[0], upper[1], lower[1]], columns, fresh and not half)
+        return
     if multiply.coarse and not fresh:
         cells = registers("product", len(d), multiply.sum_type)
         mma(multiply, [cells[e] for e in range(len(d))], a, b, fresh=True)
@@ -102,6 +111,21 @@ def mma(multiply: Multiply, d: Sequence[Expr], a: Sequence[Expr], b: Sequence[Ex
         return
     for operands in multiply.operands(d, a, b, [T.Cast(multiply.sum_type, 0)] * len(d) if fresh else d):
         ptx(multiply.mma, *operands)
+
+
+def factors(dtype: str, gpu: Gpu, words: Sequence[Expr]) -> list[Expr]:
+    """Words of a fragment, as `mma` takes them. TF32 is rounded in place, and `widened` fp8 becomes pairs of words."""
+    if dtype == "tf32":
+        round_to_tf32(words, gpu)
+    return list(map(_widen, words) if multiplies_of(gpu)[dtype].widened else words)
+
+
+def _widen(word: Expr) -> tuple[Expr, Expr]:
+    pairs, cells = registers("pairs", 2, "uint16"), registers("widened", 2, "uint32")
+    ptx("mov.b32", pairs[0], pairs[1], word)
+    for pair in range(2):
+        ptx("cvt.rn.f16x2.e4m3x2", cells[pair], pairs[pair])
+    return cells[0], cells[1]
 
 
 def mma_in_halves(
@@ -334,8 +358,11 @@ def load_or_zero(
     return words
 
 
-def store(space: str, address: Expr, words: Sequence[Expr], count: int, item: int = 2) -> None:
-    ptx(f"st.{space}{_WIDTH[count * item]}", u32(address) if space == "shared" else address, *words)
+def store(
+    space: str, address: Expr, words: Sequence[Expr], count: int, item: int = 2, wanted: Sequence[Expr] = ()
+) -> None:
+    target = u32(address) if space == "shared" else address
+    ptx(f"st.{space}{_WIDTH[count * item]}", target, *words, wanted=wanted)
 
 
 _WIDTH = {1: ".u8", 2: ".u16", 4: ".b32", 8: ".v2.b32", 16: ".v4.b32"}

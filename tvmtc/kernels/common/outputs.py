@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.epilogue import add_packed, finish
-from tvmtc.kernels.common.kit import Expr, div_mod, load_or_zero, registers, store, when
+from tvmtc.kernels.common.kit import Expr, div_mod, load_or_zero, registers, store
 from tvmtc.kernels.common.requantize import Requantizer
 from tvmtc.kernels.common.sizes import cdiv, ragged, strides
 from tvmtc.kernels.common.view import View
@@ -76,8 +76,7 @@ class Outputs:
             words, target = [cells[i] for i in range(self.words)], self._target(place, first)
             addends = (vectors[index] if vectors else [] for vectors in (bias, residual))
             self._finish(place, first, target, sums[first : first + self.width], *addends, words=words)
-            with when(*target.inside):
-                store("global", self.at["y"](target.offset), words, self.width, self.view.y_item)
+            store("global", self.at["y"](target.offset), words, self.width, self.view.y_item, target.inside)
 
     def write_rows(
         self,

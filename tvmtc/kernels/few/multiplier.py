@@ -52,15 +52,13 @@ class Multiplier:
                 kit.load_or_zero(cells, register * 2 // width + half, address, width, wanted)
 
     def join_weights(self) -> None:
-        """This waits for the loads of gathered weights, and of TF32 ones."""
+        """This waits for the loads of gathered weights, and of those that are rounded or widened."""
         for register, pieces in enumerate(self._loose):
             kit.assign(self.weights, register, *kit.join(pieces, self.plan.view.item))
-        self._round([self.weights[i] for i in range(self.plan.weight_registers)])
+        self._factors = self._ready([self.weights[i] for i in range(self.plan.weight_registers)])
 
-    def _round(self, words: list[Expr]) -> list[Expr]:
-        if self.plan.conv.dtype == "tf32":
-            kit.round_to_tf32(words, self.plan.gpu)
-        return words
+    def _ready(self, words: list[Expr]) -> list[Expr]:
+        return kit.factors(self.plan.conv.dtype, self.plan.gpu, words)
 
     def multiply(self, patch: Expr, strip: Expr, seeds: Sequence[Expr] = ()) -> Any:
         """The sums of one strip, in registers. They start at 0, or at the `seeds` of the lane's columns."""
@@ -74,11 +72,11 @@ class Multiplier:
             inputs = [self._gather(corners, quad) for quad in (2 * step, 2 * step + 1)]
             for i, j in itertools.product(range(warp.fragments_m), range(warp.fragments_n)):
                 if warp.weights_are_a:
-                    a = [self.weights[(step * warp.fragments_m + i) * 4 + e] for e in range(4)]
+                    a = [self._factors[(step * warp.fragments_m + i) * 4 + e] for e in range(4)]
                     b = [quad[j] for quad in inputs]
                 else:
                     a = [quad[2 * i + octet] for quad in inputs for octet in range(2)]
-                    b = [self.weights[(step * warp.fragments_n + j) * 2 + e] for e in range(2)]
+                    b = [self._factors[(step * warp.fragments_n + j) * 2 + e] for e in range(2)]
                 first = (i * warp.fragments_n + j) * 4
                 if halves is None:
                     kit.mma(multiply, [sums[first + e] for e in range(4)], a, b, fresh=not (step or seeds))
@@ -116,12 +114,12 @@ class Multiplier:
 
     def _gather(self, corners: list[Expr], quad: int) -> list[Expr]:
         if quad == len(self.quad_offsets):  # the last step has only one
-            return [kit.u32(0)] * len(corners)
+            return self._ready([kit.zeros('none', 1, 'uint32')[0]]) * len(corners)
         words = kit.registers("gathered", len(corners), "uint32")
         register, immediate = self.quad_offsets[quad]
         for i, corner in enumerate(corners):
             kit.load("shared", [words[i]], corner + register + immediate, 2)
-        return self._round([words[i] for i in range(len(corners))])
+        return self._ready([words[i] for i in range(len(corners))])
 
 
 def _pick(pattern: tuple[int, ...], index: Expr) -> Expr:

@@ -143,10 +143,10 @@ class FewPlan(ConvPlan):
         bias = conv.bias * warp.channels // (8 if warp.weights_are_a else 4)
         bias = warp.channels // 4 + warp.run + 4 if conv.quantized else bias
         held = BASE_REGISTERS + self.weight_registers + bias + self.reduction.patterns + 16 * bool(self.pooling)
-        held += 2 * self.weight_registers * self._multiply.emulated  # ptxas keeps them widened too
+        held += self.weight_registers * self._multiply.widened
 
         strip = warp.sums + 2 * warp.gathers + conv.residual * warp.sums // min(2, warp.run)
-        strip += warp.sums // 2 * conv.half_sums + 16 * (self._multiply.coarse or self._multiply.emulated)
+        strip += warp.sums // 2 * conv.half_sums + 16 * self._multiply.coarse + 8 * self._multiply.widened
         if self.setting.unroll_strips:  # two strips overlap, and each turn's addresses are worked out ahead
             strip += warp.sums + (tiling.turns - 1) * (warp.gathers // 2 if tiling.strips_in_rows else 2 * warp.gathers)
 
@@ -171,7 +171,7 @@ class FewPlan(ConvPlan):
             steps=1,
             ahead=1,
             math_warps=min(tiling.warps, strips),
-            flop=2 * strips * warp.pixels * warp.channels * 16 * steps * (1 + self._multiply.emulated),
+            flop=2 * strips * warp.pixels * warp.channels * 16 * steps * (1 + self._multiply.widened),
             load_bytes=copied * ITEM_BYTES,
             shared_read_bytes=strips * warp.pixels * 16 * steps * ITEM_BYTES
             + (pooled.read_bytes + tiling.pixels * channels * ITEM_BYTES if pooled else 0),
@@ -186,7 +186,7 @@ class FewPlan(ConvPlan):
     def _strip_instructions(self) -> int:
         conv, warp = self.conv, self.warp
         products = self.reduction.steps * (2 * warp.gathers + warp.fragments_m * warp.fragments_n)
-        products += self.reduction.steps * warp.sums * (self._multiply.coarse + 2 * self._multiply.emulated)
+        products += self.reduction.steps * warp.sums * (self._multiply.coarse + self._multiply.widened)
         products += 2 * warp.sums * cdiv(16 * self.reduction.steps, HALF_RUN) * conv.half_sums
         divisions = 0 if self.tiling.strips_in_rows else 8 * warp.gathers
         addresses = 12 + divisions + self.reduction.patterns

@@ -1,8 +1,8 @@
 """Copy one step of the implicit GEMM's operands into swizzled shared memory."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tvmtc.compat.core import T
 from tvmtc.kernels.common.gemm import channel_of_column
@@ -15,7 +15,9 @@ from tvmtc.kernels.common.kit import (
     dot,
     keep,
     load_or_zero,
+    ptx,
     registers,
+    shuffle,
     store,
     swizzled,
     u32,
@@ -27,15 +29,13 @@ from tvmtc.kernels.common.sizes import cdiv, exceeds, ragged, round_up, strides
 from tvmtc.kernels.mma.plan import MmaPlan
 from tvmtc.workload.conv import Conv
 
-Copy = Callable[[], None]  # it emits one instruction
 Requests = tuple[list[Expr], list[list[Expr]]]  # each row's source, and the conditions for it to be more than zeros
 
 
-def copy_async(target: Expr, source: Expr, size: int, inside: list[Expr], wanted: list[Expr]) -> None:
+def copy_async(target: Expr, source: Expr, size: int, inside: Sequence[Expr], wanted: Sequence[Expr]) -> None:
     """If it is `wanted`, so many bytes: from the source if that is `inside`, and else zeros."""
     read = [T.Select(all_of(*inside), u32(size), u32(0))] if inside else []
-    instruction = T.ptx[f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"]
-    T.evaluate(instruction(u32(target), source, size, *read, **{"pred": all_of(*wanted)} if wanted else {}))
+    ptx(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global", u32(target), source, size, *read, wanted=wanted)
 
 
 class Rows:
@@ -46,7 +46,7 @@ class Rows:
     ) -> None:
         """The tile's columns and a copy's `vector` count in halves. A `held` copy waits in registers for `land`."""
         rows, row_bytes, across = shape[0], 2 * shape[1], shape[1] // vector
-        self.rows, self.vector, self.apart = rows, vector, threads // across
+        self.rows, self.vector, self.apart, self.across, self.thread = rows, vector, threads // across, across, thread
         self.first, self.column = thread // across, keep("column", thread % across * vector)
         self.offsets = range(0, rows, self.apart)
         self.targets = self.periodic(
@@ -60,38 +60,38 @@ class Rows:
         kept = {phase: keep("row_base", value(self.first + phase)) for phase in {o % period for o in self.offsets}}
         return [kept[offset % period] + offset // period * period * per_row for offset in self.offsets]
 
-    def copy(self, slot: Expr, sources: list[Expr], conditions: list[list[Expr]]) -> None:
-        """Copy each row's source, or zeros where its conditions fail."""
-        if self.held is not None:
-            for i, offset in enumerate(self.offsets):
-                wanted = [*conditions[i], *self._exists(offset)]
-                load_or_zero(self.held, i * self.words, sources[i], self.vector, wanted)
-            return
-        if self.vector == 1:  # cp.async needs four aligned bytes
-            held = registers("held", len(sources), "uint32")
-            for i, source in enumerate(sources):
-                load_or_zero(held, i, source, 1, conditions[i])
-        for i, offset in enumerate(self.offsets):
-            with when(*self._exists(offset)):
-                if self.vector == 1:
-                    store("shared", self.targets[i] + slot, [held[i]], 1)
-                else:
-                    copy_async(self.targets[i] + slot, sources[i], 2 * self.vector, conditions[i], [])
+    def shared_out(self, values: Callable[[Expr], list[Expr]]) -> list[list[Expr]]:
+        """Those of each row. The lanes that copy the same rows work out one row each, and trade."""
+        count, lanes = len(self.offsets), min(32, self.across)
+        if count < 3:
+            return [values(self.first + offset) for offset in self.offsets]
+        rows, leader = [], self.thread % 32 // lanes * lanes
+        for start in range(0, count, lanes):
+            own = values(self.first + (start + self.thread % lanes) * self.apart)
+            rows += [[keep("traded", shuffle(x, leader + i)) for x in own] for i in range(min(lanes, count - start))]
+        return rows
 
-    def copies(self, slot: Expr, sources: list[Expr], conditions: list[list[Expr]], wanted: list[Expr]) -> list[Copy]:
-        """The same, if it is `wanted`, one by one."""
-        return [
-            functools.partial(copy_async, to + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)])
-            for to, source, inside, offset in zip(self.targets, sources, conditions, self.offsets, strict=True)
-        ]
+    def copy(self, slot: Expr, sources: list[Expr], conditions: list[list[Expr]], wanted: Sequence[Expr] = ()) -> None:
+        """If it is `wanted`: each row's source, or zeros where its conditions fail."""
+        if self.held is None and self.vector > 1:  # cp.async needs four aligned bytes
+            for target, source, inside, offset in zip(self.targets, sources, conditions, self.offsets, strict=True):
+                copy_async(target + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)])
+            return
+        with when(*wanted):
+            held = registers("held", len(sources), "uint32") if self.held is None else self.held
+            for i, offset in enumerate(self.offsets):
+                load_or_zero(held, i * self.words, sources[i], self.vector, [*conditions[i], *self._exists(offset)])
+            if self.held is None:
+                self._store(held, slot)
 
     def land(self, slot: Expr) -> None:
         """Finish a held copy."""
-        assert self.held is not None
+        self._store(self.held, slot)
+
+    def _store(self, held: Any, slot: Expr) -> None:
         for i, offset in enumerate(self.offsets):
-            with when(*self._exists(offset)):
-                words = [self.held[i * self.words + e] for e in range(self.words)]
-                store("shared", self.targets[i] + slot, words, self.vector)
+            words = [held[i * self.words + e] for e in range(self.words)]
+            store("shared", self.targets[i] + slot, words, self.vector, wanted=self._exists(offset))
 
     def _exists(self, offset: int) -> list[Expr]:
         return [self.first + offset < self.rows] * (offset + self.apart > self.rows)
@@ -103,8 +103,8 @@ class Operand(ABC):
     @abstractmethod
     def requests(self, k0: Expr) -> Requests: ...
 
-    def start(self, k0: Expr, slot: Expr) -> None:
-        self.rows.copy(slot, *self.requests(k0))
+    def start(self, k0: Expr, slot: Expr, wanted: Sequence[Expr]) -> None:
+        self.rows.copy(slot, *self.requests(k0), wanted)
 
 
 class WeightCopy(Operand):
@@ -174,22 +174,30 @@ class InputGather(Operand):
         self.plan, self.x = plan, x
         self.rows = Rows(plan.threads, thread, (plan.bm, plan.bk), plan.vector, tile, plan.turing)
         self.x_strides, self.bits = strides((conv.batch, *conv.image), plan.x_pitch), TapBits(conv)
-        self.pixels = [m0 + self.rows.first + offset for offset in self.rows.offsets]
-        self.corners: list[Expr] = []
-        self.lows: list[list[Expr]] = []
-        self.masks: list[Expr] = []
-        for pixel in self.pixels:
-            self._locate(pixel, group * conv.group_in)
+        self.m0, self.channel = m0, group * conv.group_in
+        if conv.pointwise:
+            pixels = [m0 + self.rows.first + offset for offset in self.rows.offsets]
+            self.windows = [[pixel * plan.x_pitch + self.channel, pixel] for pixel in pixels]
+        else:
+            self.windows = self.rows.shared_out(self._window)
 
-    def _locate(self, pixel: Expr, channel: Expr) -> None:
-        if self.plan.conv.pointwise:
-            self.corners.append(pixel * self.plan.x_pitch + channel)
-            return
-        sample, low = self.bits.corner(pixel)
-        self.corners.append(keep("corner", dot([sample, *low], self.x_strides) + channel))
-        self.lows.append(low)
+    def _window(self, row: Expr) -> list[Expr]:
+        """Its corner in x, and then what `_inside` needs."""
+        sample, low = self.bits.corner(self.m0 + row)
+        corner = keep("corner", dot([sample, *low], self.x_strides) + self.channel)
+        return [corner, *([self.bits.mask(low)] if self.bits.fit else (low[axis] for axis in self.bits.padded))]
+
+    def _inside(self, taps: list[Expr], reach: list[Expr]) -> list[list[Expr]]:
+        conv = self.plan.conv
+        if conv.pointwise:
+            return [[pixel < conv.pixels] * ragged(conv.pixels, self.plan.bm) for _, pixel in self.windows]
         if self.bits.fit:
-            self.masks.append(self.bits.mask(low))
+            need = self.bits.need(taps)
+            return [[T.EQ(mask & need, need)] for _, mask in self.windows]
+        return [
+            [below(low + reach[axis], conv.image[axis]) for low, axis in zip(lows, self.bits.padded, strict=True)]
+            for _, *lows in self.windows
+        ]
 
     def requests(self, k0: Expr) -> Requests:
         plan, conv = self.plan, self.plan.conv
@@ -205,13 +213,5 @@ class InputGather(Operand):
         reach = [t * d for t, d in zip(taps, conv.dilation, strict=True)]
         shift = keep("shift", dot(reach, self.x_strides[1:]) + channel)
         in_depth = [k < conv.depth] * exceeds(plan.steps * plan.shares * plan.bk, conv.depth)
-        if self.bits.fit:
-            need = self.bits.need(taps)
-            inside = [[T.EQ(mask & need, need)] for mask in self.masks]
-        else:
-            inside = [
-                [pixel < conv.pixels] * ragged(conv.pixels, plan.bm)
-                + [below(self.lows[i][axis] + reach[axis], conv.image[axis]) for axis in self.bits.padded]
-                for i, pixel in enumerate(self.pixels)
-            ]
-        return [self.x(corner + shift) for corner in self.corners], [in_depth + c for c in inside]
+        sources = [self.x(corner + shift) for corner, *_ in self.windows]
+        return sources, [in_depth + inside for inside in self._inside(taps, reach)]

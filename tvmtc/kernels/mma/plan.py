@@ -16,9 +16,9 @@ from tvmtc.workload.extent import divisor, most, varies
 from tvmtc.workload.gpu import Gpu
 
 _WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2))
+_HEIGHTS = (16, 32, 48, 64, 96, 128, 256)
 _MOST_SPREAD = 16
 _LEAST_PART = 128  # of the reduction, in halves: a block with less stores more than it loads
-ZERO_BYTES = 128  # after the patches: one word in each bank
 
 
 def _keeps_image(conv: Conv) -> bool:
@@ -41,6 +41,25 @@ def _sharings(conv: Conv, gpu: Gpu, tiles: int, warps_k: int) -> Iterator[Knobs]
         yield from ({"split": 1, "spread": count} for count in sorted(counts) if count > 1)
 
 
+def _filling_tiles(conv: Conv, gpu: Gpu, widths: list[int]) -> Iterator[tuple[int, int]]:
+    """Where this template takes the large layers too: heights between the usual ones that fill the last wave better."""
+
+    def rows_of_busiest_sm(bm: int, bn: int) -> int:
+        return bm * cdiv(conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn), gpu.sms)
+
+    for bm, bn in itertools.product(() if gpu.hopper else (80, 112, 160, 192, 224), widths):
+        taller = min(height for height in _HEIGHTS if height > bm)
+        if bm < conv.pixels and (bm == 192 or rows_of_busiest_sm(bm, bn) < 0.95 * rows_of_busiest_sm(taller, bn)):
+            yield bm, bn
+
+
+def _depths(gpu: Gpu, steps: int, small: bool, spread: bool) -> list[int]:
+    if gpu.hopper:
+        return sorted({min(stages, steps + 1) for stages in ((3, 4, 6, 10) if small else (2, 3, 4, 5))})
+    depths = (2,) if is_turing(gpu) else (3,) if spread else (2, 3, 4, 8) if small else (2, 3, 4)
+    return sorted({min(stages, max(2, steps)) for stages in depths})
+
+
 class MmaPlan(ConvPlan):
     """A block computes `bm` pixels by `bn` channels, taking `bk` of the reduction a step through so many `stages`.
 
@@ -48,8 +67,7 @@ class MmaPlan(ConvPlan):
     (Hopper). On any card `spread` blocks can, through memory and a second kernel.
     With `skip` a tile leaves out the rows of taps that lie wholly in the padding.
     With `overlay` warps pass their sums through the memory of the stages, of which smaller cards have little.
-    With `woven` the copies of a later step are shared out among this one's products.
-    With `halo` it loads its input once for all taps, and is woven.
+    With `halo` it loads its input once for all taps.
 
     Where the layer has `half_sums`, each step is summed in fp16, and then added to the sums in fp32.
     """
@@ -84,8 +102,6 @@ class MmaPlan(ConvPlan):
         self.slots = min(self.stages, self.most_steps)
         self.halo = bool(knobs.get("halo")) and _keeps_image(conv)
         self.a_rows = 0 if self.halo else self.bm  # in a slot
-        weavable = self.most_steps >= self.stages > 2 and self.vector > 1 and not self.view.planar
-        self.woven = weavable and bool(knobs.get("woven") or self.halo)
         self.gains, self.gains_at = Gains(conv, self.bm, self.bk), (self.a_rows + self.bn) * self.bk * 2
         self.slot_bytes = self.gains_at + self.gains.shared_bytes
         self.pipeline_bytes = self.slots * self.slot_bytes
@@ -94,8 +110,10 @@ class MmaPlan(ConvPlan):
             self.tap_pixels = [pixels * gap for pixels, gap, _ in axes]  # from one tap to the next
             self.lead = sum(pixels * before for pixels, _, (before, _) in axes)
             self.patch_rows = self.bm + sum(pixels * sum(padding) for pixels, _, padding in axes)
-            self.patch_bytes = round_up(self.patch_rows, 8) * 2 * self.bk
-            self.pipeline_bytes += min(2, self.steps // conv.taps) * self.patch_bytes + ZERO_BYTES
+            self.patch_pitch = 2 * self.bk + 16  # any eight rows then cover all banks
+            self.patch_bytes = round_up(self.patch_rows * self.patch_pitch, 128)
+            self.zero_bytes = 128 + 32 * self.slices  # after the patches: from any bank on, enough for a step
+            self.pipeline_bytes += min(2, self.steps // conv.taps) * self.patch_bytes + self.zero_bytes
         self.stages_end = max(self.pipeline_bytes, self.split.inbox_bytes * overlaid)
         self.shared_bytes = self.stages_end + self.split.shared_bytes
         self.x_rows = cdiv(self.patch_rows, conv.taps) if self.halo else self.bm  # loaded for each step
@@ -107,7 +125,7 @@ class MmaPlan(ConvPlan):
         self.registers += 16 * conv.quantized + 4 * self.frags_m * (conv.dtype == "uint8")
         self.registers += self.halo * (2 * self.frags_m + 4)
         self.registers += 16 // self.view.item * self.view.planar
-        self.registers += self.sums // 2 * conv.half_sums + 16 * (self.multiply.coarse or self.multiply.emulated)
+        self.registers += self.sums // 2 * conv.half_sums + 16 * (self.multiply.coarse or self.multiply.widened)
         if self.turing:
             self.registers += self.x_copies * cdiv(self.vector, 2) * (not self.view.planar) + 4 * self.w_copies
 
@@ -124,11 +142,11 @@ class MmaPlan(ConvPlan):
     @classmethod
     def settings(cls, conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
         conv = view_of(conv).halves
-        heights = list(covering((16, 32, 48, 64, 96, 128, *[192] * (not gpu.hopper), 256), conv.pixels))
+        heights = list(covering(_HEIGHTS, conv.pixels))
         widths = list(covering((16, 32, 64, 96, 128, 256), conv.group_out))
-        patches = _keeps_image(conv) and not gpu.hopper  # wgmma has a halo of its own
+        patches = _keeps_image(conv) and not (gpu.hopper or is_turing(gpu))  # wgmma has a halo of its own
         fewest = conv.groups * cdiv(conv.pixels, heights[-1]) * cdiv(conv.group_out, widths[-1])
-        for bm, bn in itertools.product(heights, widths):
+        for bm, bn in [*itertools.product(heights, widths), *_filling_tiles(conv, gpu, widths)]:
             tiles = conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
             if tiles > max(6 * gpu.sms, 16 * fewest):
                 continue  # larger tiles would fill the chip too, and reuse more
@@ -142,16 +160,13 @@ class MmaPlan(ConvPlan):
                     steps = cdiv(conv.depth, bk * (split := max(sharing.values())))
                     if bk > 256 or (bk * split > 32 and 3 * steps * bk * split > 4 * conv.depth + 32):
                         continue
-                    depths = (4,) if "spread" in sharing else (3, 4, 6, 10) if small else (2, 3, 4, 5)
-                    for stages in sorted({min(s, steps + 1) for s in ([2] if is_turing(gpu) else depths)}):
+                    for stages in _depths(gpu, steps, small, "spread" in sharing):
                         skip = _can_skip(conv, bk, stages * split) and skipping.pays(conv, bm)
                         knobs = {"bm": bm, "bn": bn, "bk": bk, "stages": stages, **sharing}
                         knobs |= {"warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k}
                         knobs |= {"overlay": 1} if warps_k > 1 and not gpu.hopper else {}
-                        long = bk == 64 * warps_k and bm * bn >= 2048 * warps_m * warps_n  # shorter steps lose by it
-                        woven = long and steps >= stages > 2 and not gpu.hopper
-                        yield knobs | {name: 1 for name, wanted in (("skip", skip), ("woven", woven)) if wanted}
-                        if patches and stages in (3, 4) and bm >= 48 and conv.group_in % (bk * split) == 0:
+                        yield knobs | ({"skip": 1} if skip else {})
+                        if patches and stages <= min(4, conv.taps) and bm >= 48 and conv.group_in % (bk * split) == 0:
                             yield {**knobs, "halo": 1}
 
     @property
@@ -184,8 +199,8 @@ class MmaPlan(ConvPlan):
         if self.knobs.get("halo"):
             if not self.halo or self.view.planar or self.skip or self.conv.group_in % (self.bk * self.shares):
                 return "a halo needs a small window that keeps one size of image, and channels in whole steps"
-            if not 2 < self.stages <= self.conv.taps:
-                return "a halo needs over 2 stages, and no more than it has taps"
+            if self.turing or self.stages > self.conv.taps:
+                return "a halo needs cp.async, and no more stages than it has taps"
         return self.too_large(self.shared_bytes, self.threads, self.registers)
 
     def work(self) -> Work:
@@ -213,7 +228,7 @@ class MmaPlan(ConvPlan):
             steps=steps,
             ahead=1 if view.planar else min(self.stages - 1, self.steps),
             math_warps=warps,
-            flop=2 * self.bm * self.bn * depth * (1 + self.multiply.emulated),
+            flop=2 * self.bm * self.bn * depth * (1 + self.multiply.widened),
             load_bytes=(inputs + columns) * depth * 2,
             shared_read_bytes=warps * steps * fragment_loads * 512,
             store_bytes=rows * columns * stored // self.split.blocks,

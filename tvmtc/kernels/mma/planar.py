@@ -1,6 +1,7 @@
 """Gather one step of the implicit GEMM's A from a channels-first tensor."""
 
 import math
+from collections.abc import Sequence
 
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
@@ -24,7 +25,11 @@ class PlanarGather:
             low = [keep("low", p * step - before) for p, step, (before, _) in axes]
             self.corners[phase] = keep("corner", dot([sample, group * conv.group_in, *low], strides(conv.x_shape))), low
 
-    def start(self, k0: Expr, slot: Expr) -> None:
+    def start(self, k0: Expr, slot: Expr, wanted: Sequence[Expr]) -> None:
+        with when(*wanted):
+            self._gather(k0, slot)
+
+    def _gather(self, k0: Expr, slot: Expr) -> None:
         plan, conv, item = self.plan, self.conv, self.plan.view.item
         chunks = []
         for start in self.starts:

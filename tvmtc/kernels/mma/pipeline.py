@@ -1,0 +1,119 @@
+"""A tile's reduction: later steps load while the tensor cores consume this one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tvmtc.compat.core import T
+from tvmtc.kernels.common import kit
+from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx, when
+from tvmtc.kernels.common.skipping import taps_in_reach
+from tvmtc.kernels.mma.copies import GainCopy, InputGather, Operand, WeightCopy
+from tvmtc.kernels.mma.halo import Patch
+from tvmtc.kernels.mma.plan import MmaPlan
+from tvmtc.kernels.mma.planar import PlanarGather
+from tvmtc.kernels.mma.warp import WarpTile
+
+
+class Tile(NamedTuple):
+    m0: Expr
+    n0: Expr
+    group: Expr
+    rank: Expr  # of this block, among those that share it
+
+
+class Pipeline:
+    def __init__(self, plan: MmaPlan, buffers: dict[str, Any], thread: Expr, shared: Expr, tile: Tile) -> None:
+        self.plan, conv, (m0, n0, group, rank) = plan, plan.conv, tile
+        self.k0 = rank * (plan.steps // conv.taps if plan.halo else plan.steps) * plan.bk
+        self.steps: Expr = plan.steps
+        if plan.skip:
+            tap, taps = taps_in_reach(conv, keep("m0", m0), plan.bm, T.min, T.max, div_mod)
+            each = conv.depth // conv.window[0] // plan.bk
+            first, self.steps = kit.share_of(tap * each, taps * each, plan.shares, rank)
+            self.k0 = first * plan.bk
+        w_tile = shared + 2 * plan.a_rows * plan.bk
+        self.weights = WeightCopy(plan, kit.halves_pointer(buffers["w"]), thread, w_tile, group, n0)
+        gather, at = (PlanarGather, kit.pointer) if plan.view.planar else (InputGather, kit.halves_pointer)
+        x = at(buffers["x"])
+        self.patch = Patch(plan, x, thread, shared, group * conv.group_in + self.k0, m0) if plan.halo else None
+        self.inputs: list[Operand | PlanarGather] = [] if plan.halo else [gather(plan, x, thread, shared, group, m0)]
+        for index, name in enumerate(plan.gains.names):
+            table = shared + plan.gains_at + index * plan.gains.table_bytes
+            self.inputs.append(GainCopy(plan, at(buffers[name]), thread, table, m0))
+
+    def fill(self, dependent: bool, prefetch: Callable[[], None]) -> None:
+        """Start every stage. A `dependent` kernel's weights load while the previous one ends."""
+        plan, filled = self.plan, min(self.plan.stages, self.plan.most_steps)
+        if dependent:
+            for step in range(filled):
+                self.weights.start(self._depth_of(step), step * plan.slot_bytes, [])
+            if plan.most_steps > plan.stages:
+                prefetch()
+            kit.await_previous_kernel()
+        if self.patch:
+            self.patch.load_first()
+        operands = self.inputs if dependent else [self.weights, *self.inputs]
+        for step in range(plan.stages):
+            if step:
+                self._land(0)
+            for operand in operands * (step < filled):
+                operand.start(self._depth_of(step), step * plan.slot_bytes, [kit.less(step, plan.steps)])
+            self._commit()
+
+    def feed(self, warp: WarpTile) -> None:
+        """The main loop. A step's barrier follows the last read of its slot, which is then refilled at once."""
+        plan, patch = self.plan, self.patch
+        (reading,), next_reading = kit.counter("reading", [plan.slots], [0])
+        depth = kit.registers("depth", 1, "int32")
+        kit.assign(depth, 0, self._depth_of(plan.stages))
+        if patch:
+            warp.aim(patch.read_from(*warp.a_corner))
+        self._await_all_but(plan.stages - 1)
+        warp.load(0, 0)
+        with T.serial(self.steps, unroll=False) as step:
+            slot = keep("slot", reading * plan.slot_bytes)
+            next_reading()  # and this early, so that nothing waits for the arithmetic after the barrier
+            patched = patch.advance() if patch else []
+            for k in range(plan.slices):
+                warp.scale(k)
+                if k < plan.slices - 1:
+                    warp.load(slot, k + 1)
+                elif plan.most_steps > 1:
+                    warp.aim(patched)
+                    self._land(reading * plan.slot_bytes)
+                    self._await_all_but(plan.stages - 2)
+                    warp.load(reading * plan.slot_bytes, 0)  # after the last step: stale data, never used
+                    self._refill(depth, slot, step + plan.stages < self.steps)
+                warp.multiply(k)
+
+    def _refill(self, depth: Any, slot: Expr, wanted: Expr) -> None:
+        plan, conv, stride = self.plan, self.plan.conv, self.plan.bk
+        branch = bool(plan.knobs.get("branch"))
+        with when(*[wanted] * branch):
+            for operand in [self.weights, *self.inputs] * (plan.most_steps > plan.stages):
+                operand.start(depth[0], slot, [wanted] * (not branch))
+        if self.patch:
+            self.patch.load_share()
+            stride = conv.group_in + T.Select(depth[0] < conv.depth - conv.group_in, 0, plan.bk - conv.depth)
+        self._commit()
+        kit.assign(depth, 0, depth[0] + stride)
+
+    def _depth_of(self, step: int) -> Expr:
+        """Where in the reduction a step starts."""
+        turn, tap = divmod(step, self.plan.conv.taps if self.patch else 1)
+        return keep("k0", self.k0 + turn * self.plan.bk + tap * self.plan.conv.group_in)
+
+    def _commit(self) -> None:
+        if not self.plan.turing:
+            ptx("cp.async.commit_group")
+
+    def _land(self, slot: Expr) -> None:
+        """On Turing one step is under way, and goes from registers to its slot only now."""
+        for operand in (self.weights, *self.inputs) if self.plan.turing else ():
+            if not isinstance(operand, PlanarGather):
+                operand.rows.land(slot)
+
+    def _await_all_but(self, steps: int) -> None:
+        if not self.plan.turing:
+            ptx("cp.async.wait_group", steps)
+        kit.sync_block()
