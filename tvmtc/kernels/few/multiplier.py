@@ -114,7 +114,7 @@ class Multiplier:
 
     def _gather(self, corners: list[Expr], quad: int) -> list[Expr]:
         if quad == len(self.quad_offsets):  # the last step has only one
-            return self._ready([kit.zeros('none', 1, 'uint32')[0]]) * len(corners)
+            return self._ready([kit.zeros("none", 1, "uint32")[0]]) * len(corners)
         words = kit.registers("gathered", len(corners), "uint32")
         register, immediate = self.quad_offsets[quad]
         for i, corner in enumerate(corners):

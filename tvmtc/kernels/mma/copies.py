@@ -1,7 +1,7 @@
 """Copy one step of the implicit GEMM's operands into swizzled shared memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvmtc.compat.core import T
@@ -138,7 +138,7 @@ class GainCopy(Operand):
 
 
 class TapBits:
-    """Where they fit a word, a bit for each tap of each padded axis says whether it is inside the image."""
+    """Where they fit a word, a bit for each tap of each padded axis says whether it is outside the image."""
 
     def __init__(self, conv: Conv) -> None:
         self.conv, self.padded = conv, [axis for axis in range(conv.rank) if any(conv.padding[axis])]
@@ -155,15 +155,16 @@ class TapBits:
     def mask(self, low: Sequence[Expr]) -> Expr:
         conv = self.conv
         mask = sum(
-            T.Select(all_of(below(low[axis] + tap * conv.dilation[axis], conv.image[axis])), 1 << (first + tap), 0)
+            T.Select(all_of(below(low[axis] + tap * conv.dilation[axis], conv.image[axis])), 0, 1 << (first + tap))
             for axis, first in self.first_bit.items()
             for tap in range(conv.window[axis])
         )
         return keep("mask", mask)
 
-    def need(self, taps: Sequence[Expr]) -> Expr:
-        """The bits that a mask must have for the tap with these coordinates."""
-        return keep("need", sum(T.int32(1 << first) << taps[axis] for axis, first in self.first_bit.items()))
+    def inside(self, masks: Iterable[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        """For each mask, whether the tap with these coordinates is."""
+        bits = keep("bits", sum(T.int32(1 << first) << taps[axis] for axis, first in self.first_bit.items()))
+        return [T.EQ(mask & bits, 0) for mask in masks]
 
 
 class InputGather(Operand):
@@ -176,27 +177,32 @@ class InputGather(Operand):
         self.x_strides, self.bits = strides((conv.batch, *conv.image), plan.x_pitch), TapBits(conv)
         self.m0, self.channel = m0, group * conv.group_in
         if conv.pointwise:
-            pixels = [m0 + self.rows.first + offset for offset in self.rows.offsets]
-            self.windows = [[pixel * plan.x_pitch + self.channel, pixel] for pixel in pixels]
+            self.windows = [self._window(self.rows.first + offset) for offset in self.rows.offsets]
         else:
             self.windows = self.rows.shared_out(self._window)
 
     def _window(self, row: Expr) -> list[Expr]:
-        """Its corner in x, and then what `_inside` needs."""
-        sample, low = self.bits.corner(self.m0 + row)
+        """Its corner in x, and then what `_inside` needs. Rows past the last pixel are zeros, which load faster."""
+        conv, pixel = self.plan.conv, self.m0 + row
+        if conv.pointwise:
+            return [pixel * self.plan.x_pitch + self.channel]
+        sample, low = self.bits.corner(pixel)
         corner = keep("corner", dot([sample, *low], self.x_strides) + self.channel)
-        return [corner, *([self.bits.mask(low)] if self.bits.fit else (low[axis] for axis in self.bits.padded))]
+        if self.bits.fit:
+            return [corner, keep("mask", T.Select(all_of(*self._exists(row)), self.bits.mask(low), -1))]
+        return [corner, *(low[axis] for axis in self.bits.padded)]
+
+    def _exists(self, row: Expr) -> list[Expr]:
+        return [self.m0 + row < self.plan.conv.pixels] * ragged(self.plan.conv.pixels, self.plan.bm)
 
     def _inside(self, taps: list[Expr], reach: list[Expr]) -> list[list[Expr]]:
-        conv = self.plan.conv
-        if conv.pointwise:
-            return [[pixel < conv.pixels] * ragged(conv.pixels, self.plan.bm) for _, pixel in self.windows]
         if self.bits.fit:
-            need = self.bits.need(taps)
-            return [[T.EQ(mask & need, need)] for _, mask in self.windows]
+            return [[each] for each in self.bits.inside((mask for _, mask in self.windows), taps)]
+        image, axes = self.plan.conv.image, self.bits.padded
         return [
-            [below(low + reach[axis], conv.image[axis]) for low, axis in zip(lows, self.bits.padded, strict=True)]
-            for _, *lows in self.windows
+            self._exists(self.rows.first + offset)
+            + [below(low + reach[axis], image[axis]) for low, axis in zip(lows, axes, strict=True)]
+            for offset, (_, *lows) in zip(self.rows.offsets, self.windows, strict=True)
         ]
 
     def requests(self, k0: Expr) -> Requests:

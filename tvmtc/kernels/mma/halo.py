@@ -16,59 +16,74 @@ from tvmtc.kernels.mma.plan import MmaPlan
 class Patch:
     """Steps take each tap of `bk` channels in turn. The next channels' patch loads meanwhile, beside this one.
 
-    Its rows are padded, not swizzled, so that a tap's or a slice's place is a plain sum.
+    Its rows are padded, not swizzled, so that a slice's place is a constant offset. cp.async is slow unless it writes
+    whole sectors of 32 bytes. So only each pair of rows is padded, and the second swaps the halves of its sectors.
     """
 
     def __init__(self, plan: MmaPlan, x: Pointer, thread: Expr, pipeline: Expr, channel: Expr, m0: Expr) -> None:
         self.plan, self.x, self.m0, self.base = plan, x, m0, pipeline + plan.slots * plan.slot_bytes
         self.zeros = pipeline + plan.pipeline_bytes - plan.zero_bytes
         kit.store("shared", self.zeros + 16 * thread, [kit.u32(0)] * 4, 8, wanted=[thread < plan.zero_bytes // 16])
-        self.first, chunk = div_mod(thread, plan.bk // 8)
+        row, chunk = div_mod(thread, plan.bk // 8)
         self.apart, self.turns = plan.threads // (plan.bk // 8), plan.steps // plan.conv.taps
-        self.passes, self.pixel = cdiv(plan.patch_rows, self.apart), keep("pixel", m0 + self.first - plan.lead)
-        self.source = keep("source", self.pixel * plan.x_pitch + channel + 8 * chunk)
-        self.target = keep("target", self.base + self.first * plan.patch_pitch + 16 * chunk)
-        limits = [*plan.conv.window[::-1], self.turns]
-        (*taps, self.turn), self._next = kit.counter("tap", limits, [0] * len(limits))
-        self.taps = taps[::-1]
+        self.share = cdiv(cdiv(plan.patch_rows, self.apart), plan.conv.taps - plan.stages + 1) * self.apart  # of rows
+        pixel, self.target = keep("pixel", m0 + row - plan.lead), self._place(row, chunk)
+        self.source = keep("source", pixel * plan.x_pitch + channel + 8 * chunk)
+        # Only taps in the padding would reach a row outside x, so that is left as it is.
+        self.top = keep("top", T.max(0, -pixel))
+        self.height = keep("height", T.max(0, T.min(plan.patch_rows - row, plan.conv.pixels - pixel) - self.top))
+        limits = [*plan.conv.window[-2::-1], self.turns]
+        (*line, self.turn), self._next_line = kit.counter("line", limits, [0] * len(limits))
+        self.line = line[::-1]
 
-    def load_first(self) -> None:
-        for down in range(0, self.plan.patch_rows, self.apart):
-            self._copy(0, down, [self.first + down < self.plan.patch_rows] * (down + self.apart > self.plan.patch_rows))
-
-    def read_from(self, row: Expr, chunk: Expr) -> list[Expr]:
-        """From the lane's place in its first fragment, where each of the first step's fragments lies."""
-        self.origin = keep("origin", self.base + row * self.plan.patch_pitch + 16 * chunk)
-        self.bits = TapBits(self.plan.conv)
-        self.masks = [self.bits.mask(self.bits.corner(self.m0 + row + 16 * i)[1]) for i in range(self.plan.frags_m)]
-        return self._aim()
-
-    def advance(self) -> list[Expr]:
-        """The same for the next step."""
-        self._next()
-        return self._aim()
-
-    def _aim(self) -> list[Expr]:
-        """A lane's zeros lie in the banks that its data would."""
-        plan, need = self.plan, self.bits.need(self.taps)
-        shift = self._start(self.turn) + kit.dot(self.taps, plan.tap_pixels) * plan.patch_pitch
-        first, down = keep("first", self.origin + shift), 16 * plan.patch_pitch
-        zeros = keep("zeros", self.zeros + (first & 127))
-        return [keep("at", T.Select(T.EQ(x & need, need), first + i * down, zeros)) for i, x in enumerate(self.masks)]
-
-    def load_share(self) -> None:
-        """Of the next patch, after each `advance`. A turn's last steps have none, as theirs would arrive too late."""
-        plan, tap = self.plan, kit.dot(self.taps, strides(self.plan.conv.window))
-        count = cdiv(self.passes, plan.conv.taps - plan.stages + 1) * (self.turns > 1)
-        for index in range(count):
-            down = keep("down", ((tap - 1) * count + index) * self.apart)
-            self._copy(self.turn + 1, down, [self.turn + 1 < self.turns, kit.below(self.first + down, plan.patch_rows)])
-
-    def _copy(self, turn: Expr, down: Expr, wanted: list[Expr]) -> None:
-        plan = self.plan
-        source = self.x(self.source + down * plan.x_pitch + turn * plan.bk)
-        inside = kit.below(self.pixel + down, plan.conv.pixels)
-        copy_async(self.target + self._start(turn) + down * plan.patch_pitch, source, 16, [inside], wanted)
+    def _place(self, row: Expr, chunk: Expr) -> Expr:
+        return keep("place", self.base + row * self.plan.patch_pitch + 16 * chunk - 32 * (row & chunk & 1))
 
     def _start(self, turn: Expr) -> Expr:
         return (turn & 1) * self.plan.patch_bytes if self.turns > 1 else 0
+
+    def load_first(self) -> None:
+        self._load_from(0, 0)
+        self._load(0, self.plan.patch_rows)
+
+    def load_share(self, column: int) -> None:
+        """Of the next patch. A turn's last steps have none, as theirs would arrive too late."""
+        if self.turns > 1:
+            self._load(column * self.share, self.share)
+
+    def _load_from(self, turn: Expr, down: Expr) -> None:
+        """All that `_load` needs, so that it adds only constants."""
+        plan = self.plan
+        self._source = keep("source", self.source + down * plan.x_pitch + turn * plan.bk)
+        self._target = keep("target", self.target + self._start(turn) + down * plan.patch_pitch)
+        self._row = keep("row", down - self.top)
+        self._height = keep("height", T.Select(kit.all_of(turn < self.turns), self.height, 0))
+
+    def _load(self, first: int, rows: int) -> None:
+        for down in range(first, first + rows, self.apart):
+            source, wanted = self.x(self._source + down * self.plan.x_pitch), kit.below(self._row + down, self._height)
+            copy_async(self._target + down * self.plan.patch_pitch, source, 16, [], [wanted])
+
+    def read_from(self, row: Expr, chunk: Expr) -> list[Expr]:
+        """From the lane's place in its first fragment, where each of the first step's fragments lies."""
+        self.origins = [self._place(row + odd, chunk) - odd * self.plan.patch_pitch for odd in range(2)]
+        self.bits = TapBits(self.plan.conv)
+        self.masks = [self.bits.mask(self.bits.corner(self.m0 + row + 16 * i)[1]) for i in range(self.plan.frags_m)]
+        return self._aim(0)
+
+    def advance(self, column: int) -> list[Expr]:
+        """The same for the step after the one with this tap of its line."""
+        window = self.plan.conv.window
+        if column == 0:
+            self._load_from(self.turn + 1, kit.dot([*self.line, 0], strides(window)) * self.share)
+        if column + 1 == window[-1]:
+            self._next_line()
+        return self._aim((column + 1) % window[-1])
+
+    def _aim(self, column: int) -> list[Expr]:
+        """A lane's zeros lie in the banks that its data would."""
+        pitch, taps = self.plan.patch_pitch, [*self.line, column]
+        down = kit.i32(keep("down", kit.dot(taps, self.plan.tap_pixels)))
+        first = keep("first", T.Select(T.EQ(down & 1, 0), *self.origins) + self._start(self.turn) + down * pitch)
+        zeros, insides = keep("zeros", self.zeros + (first & 127)), self.bits.inside(self.masks, taps)
+        return [keep("at", T.Select(inside, first + 16 * i * pitch, zeros)) for i, inside in enumerate(insides)]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
-from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx, when
+from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx
 from tvmtc.kernels.common.skipping import taps_in_reach
 from tvmtc.kernels.mma.copies import GainCopy, InputGather, Operand, WeightCopy
 from tvmtc.kernels.mma.halo import Patch
@@ -31,6 +31,7 @@ class Pipeline:
             each = conv.depth // conv.window[0] // plan.bk
             first, self.steps = kit.share_of(tap * each, taps * each, plan.shares, rank)
             self.k0 = first * plan.bk
+        self.depth = kit.registers("depth", 1, "int32")  # where the next step to be loaded starts
         w_tile = shared + 2 * plan.a_rows * plan.bk
         self.weights = WeightCopy(plan, kit.halves_pointer(buffers["w"]), thread, w_tile, group, n0)
         gather, at = (PlanarGather, kit.pointer) if plan.view.planar else (InputGather, kit.halves_pointer)
@@ -61,42 +62,49 @@ class Pipeline:
             self._commit()
 
     def feed(self, warp: WarpTile) -> None:
-        """The main loop. A step's barrier follows the last read of its slot, which is then refilled at once."""
+        """The main loop. With a halo it takes a whole line of taps at a time, which leaves little to work out."""
         plan, patch = self.plan, self.patch
+        span = plan.conv.window[-1] if patch else 1
         (reading,), next_reading = kit.counter("reading", [plan.slots], [0])
-        depth = kit.registers("depth", 1, "int32")
-        kit.assign(depth, 0, self._depth_of(plan.stages))
+        kit.assign(self.depth, 0, self._depth_of(plan.stages))
         if patch:
             warp.aim(patch.read_from(*warp.a_corner))
         self._await_all_but(plan.stages - 1)
         warp.load(0, 0)
-        with T.serial(self.steps, unroll=False) as step:
-            slot = keep("slot", reading * plan.slot_bytes)
-            next_reading()  # and this early, so that nothing waits for the arithmetic after the barrier
-            patched = patch.advance() if patch else []
-            for k in range(plan.slices):
-                warp.scale(k)
-                if k < plan.slices - 1:
-                    warp.load(slot, k + 1)
-                elif plan.most_steps > 1:
-                    warp.aim(patched)
-                    self._land(reading * plan.slot_bytes)
-                    self._await_all_but(plan.stages - 2)
-                    warp.load(reading * plan.slot_bytes, 0)  # after the last step: stale data, never used
-                    self._refill(depth, slot, step + plan.stages < self.steps)
-                warp.multiply(k)
+        with T.serial(self.steps // span, unroll=False) as line:
+            for column in range(span):
+                slots = [column % plan.slots, (column + 1) % plan.slots]
+                if span % plan.slots:
+                    slots = [keep("slot", reading), reading]
+                    next_reading()
+                self._step(warp, line * span + column, column, *(slot * plan.slot_bytes for slot in slots))
 
-    def _refill(self, depth: Any, slot: Expr, wanted: Expr) -> None:
-        plan, conv, stride = self.plan, self.plan.conv, self.plan.bk
-        branch = bool(plan.knobs.get("branch"))
-        with when(*[wanted] * branch):
-            for operand in [self.weights, *self.inputs] * (plan.most_steps > plan.stages):
-                operand.start(depth[0], slot, [wanted] * (not branch))
+    def _step(self, warp: WarpTile, step: Expr, column: int, slot: Expr, next_slot: Expr) -> None:
+        """Its barrier follows the last read of its slot, which is then refilled at once."""
+        plan, patched = self.plan, self.patch.advance(column) if self.patch else []
+        for k in range(plan.slices):
+            warp.scale(k)
+            if k < plan.slices - 1:
+                warp.load(slot, k + 1)
+            elif plan.most_steps > 1:
+                warp.aim(patched)
+                self._land(next_slot)
+                self._await_all_but(plan.stages - 2)
+                warp.load(next_slot, 0)  # after the last step: stale data, never used
+                self._refill(slot, column, step + plan.stages < self.steps)
+            warp.multiply(k)
+
+    def _refill(self, slot: Expr, column: int, wanted: Expr) -> None:
+        plan, conv, depth = self.plan, self.plan.conv, self.depth[0]
+        for operand in [*self.inputs, self.weights] * (plan.most_steps > plan.stages):
+            operand.start(depth, slot, [wanted])
         if self.patch:
-            self.patch.load_share()
-            stride = conv.group_in + T.Select(depth[0] < conv.depth - conv.group_in, 0, plan.bk - conv.depth)
+            self.patch.load_share(column)
         self._commit()
-        kit.assign(depth, 0, depth[0] + stride)
+        stride = conv.group_in if self.patch else plan.bk
+        if self.patch and (column + plan.stages + 1) % conv.window[-1] == 0:  # after the last tap, the next channels
+            stride += T.Select(depth < conv.depth - conv.group_in, 0, plan.bk - conv.depth)
+        kit.assign(self.depth, 0, depth + stride)
 
     def _depth_of(self, step: int) -> Expr:
         """Where in the reduction a step starts."""

@@ -17,13 +17,14 @@ from tvmtc.workload.gpu import Gpu
 
 _WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2))
 _HEIGHTS = (16, 32, 48, 64, 96, 128, 256)
+_LONGEST_LINE = 9  # of a halo's taps, which are unrolled
 _MOST_SPREAD = 16
 _LEAST_PART = 128  # of the reduction, in halves: a block with less stores more than it loads
 
 
 def _keeps_image(conv: Conv) -> bool:
     plain = set(conv.stride) == {1} and not any(map(varies, conv.image)) and conv.out_image == conv.image
-    return plain and conv.taps > 2 and sum(conv.window) < 32 and not conv.channels_first
+    return plain and conv.taps > 2 and max(conv.window) <= _LONGEST_LINE and not conv.channels_first
 
 
 def _can_skip(conv: Conv, bk: int, stages: int) -> bool:
@@ -110,7 +111,7 @@ class MmaPlan(ConvPlan):
             self.tap_pixels = [pixels * gap for pixels, gap, _ in axes]  # from one tap to the next
             self.lead = sum(pixels * before for pixels, _, (before, _) in axes)
             self.patch_rows = self.bm + sum(pixels * sum(padding) for pixels, _, padding in axes)
-            self.patch_pitch = 2 * self.bk + 16  # any eight rows then cover all banks
+            self.patch_pitch = 2 * self.bk + 16  # on average; any eight rows then cover all banks
             self.patch_bytes = round_up(self.patch_rows * self.patch_pitch, 128)
             self.zero_bytes = 128 + 32 * self.slices  # after the patches: from any bank on, enough for a step
             self.pipeline_bytes += min(2, self.steps // conv.taps) * self.patch_bytes + self.zero_bytes
@@ -199,8 +200,8 @@ class MmaPlan(ConvPlan):
         if self.knobs.get("halo"):
             if not self.halo or self.view.planar or self.skip or self.conv.group_in % (self.bk * self.shares):
                 return "a halo needs a small window that keeps one size of image, and channels in whole steps"
-            if self.turing or self.stages > self.conv.taps:
-                return "a halo needs cp.async, and no more stages than it has taps"
+            if self.turing or self.stages > self.conv.taps or self.threads % (self.bk // 4):
+                return "a halo needs cp.async, no more stages than it has taps, and threads for two rows"
         return self.too_large(self.shared_bytes, self.threads, self.registers)
 
     def work(self) -> Work:
