@@ -115,7 +115,8 @@ def _zoo() -> Iterator[tuple[Row, Conv]]:
     for folder in sorted(set(_LOGS.glob("h100/network-*")) - {_LOGS / "h100/network-resnet50"}):
         for layer in RunFolder(folder).read_report().layers:
             name = f"{folder.name.removeprefix('network-')}.{layer.name}"
-            yield from (({"name": name, "count": str(layer.count)}, x) for x in Conv.from_json(layer.workload).parts)
+            if layer.workload:
+                yield {"name": name, "count": str(layer.count)}, Conv.from_json(layer.workload)
 
 
 def _bare_tflops(gpu: Gpu, steps: int) -> float:

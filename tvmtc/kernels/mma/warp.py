@@ -28,7 +28,7 @@ class WarpTile:
         a_row, b_row = row + lane % 16, plan.a_rows + column + lane // 16 * 8 + lane % 8
         self.chunks = chunks = [2 * (warp_k * plan.slices + k) for k in range(plan.slices)]
         self.a_corner = a_row, chunks[0] + lane // 16  # the lane's row and chunk in its first fragment
-        self.patched = registers("patched", plan.frags_m, "int32") if plan.halo else None
+        self.patched: Any = registers("patched", plan.frags_m, "int32") if plan.halo else None
         self.a_from = [keep("a_from", pipeline + swizzled(a_row, chunk + lane // 16, 2 * plan.bk)) for chunk in chunks]
         self.b_from = [
             keep("b_from", pipeline + swizzled(b_row, chunk + lane // 8 % 2, 2 * plan.bk)) for chunk in chunks
@@ -68,8 +68,9 @@ class WarpTile:
                     kit.mma(plan.multiply, [self.sums[first + e] for e in range(4)], a[i], b[j])
                 else:
                     self._through_halves(first // 2, a[i], b[j], k)
-        for i in range(plan.frags_m) if self.row_sums is not None else ():
-            kit.mma(plan.multiply, [self.row_sums[i * 4 + e] for e in range(4)], a[i], [u32(0x01010101)] * 2)
+        if self.row_sums is not None:
+            for i in range(plan.frags_m):
+                kit.mma(plan.multiply, [self.row_sums[i * 4 + e] for e in range(4)], a[i], [u32(0x01010101)] * 2)
 
     def _factors(self, cells: Any, k: int, count: int, size: int) -> list[list[Expr]]:
         fragments = ([cells[(k % 2 * count + i) * size + e] for e in range(size)] for i in range(count))
