@@ -3,9 +3,7 @@
 That is with no wgmma, TMA, clusters or dependent launch, and with that card's shared memory for a block. The roof is a
 loop of bare mma.sync, timed in the same run, or the least traffic at full bandwidth, whichever takes longer.
 
-It takes the fp16 inference rows of WORKLOADS. By default those are the reference layers, and then the zoo's.
-
-python scripts/bench_ampere.py > tuning_logs/ampere_path.csv
+It takes the fp16 inference rows of WORKLOADS. By default those are the reference layers.
 """
 
 import contextlib
@@ -78,15 +76,20 @@ def restricted(gpu: Gpu) -> WithoutHopper:
 
 @click.command(help=__doc__)
 @click.argument("workloads", type=click.Path(path_type=Path), required=False)
+@click.option("--zoo", is_flag=True, help="The layers of the other whole networks instead, with their epilogues.")
 @click.option("--only", default="", metavar="TEXT", help="Only the rows whose name holds this.")
 @click.option("--batch", type=click.IntRange(1), help="Only the rows with this batch size.")
 @click.option("--time", "seconds", type=Duration(), default="50s", show_default=True, help="For the search.")
 @click.option("--steps", type=click.IntRange(1), default=4096, show_default=True, help="Of the bare loop.")
 @click.option("--log", type=click.Path(path_type=Path), help="A folder that gets the trials.")
-def main(workloads: Path | None, only: str, batch: int | None, seconds: float, steps: int, log: Path | None) -> None:
+def main(
+    workloads: Path | None, zoo: bool, only: str, batch: int | None, seconds: float, steps: int, log: Path | None
+) -> None:
     try:
-        pairs = list(_rows(workloads)) if workloads else [*_rows(_LOGS / "bench.csv"), *_zoo()]
-        pairs = [(row, x) for row, x in pairs if only in row["name"] and batch in (None, x.batch)]
+        if zoo and workloads:
+            raise UserError("--zoo has its own layers", "drop it, or WORKLOADS")
+        every = _zoo() if zoo else _rows(workloads or _LOGS / "bench.csv")
+        pairs = [(row, x) for row, x in every if only in row["name"] and batch in (None, x.batch)]
         if not pairs:
             raise UserError("no fp16 inference row is left", "change --only or --batch")
         if (gpu := resolve("auto").gpu).sm < 80:
@@ -111,7 +114,7 @@ def _rows(file: Path) -> Iterator[tuple[Row, Conv]]:
 
 
 def _zoo() -> Iterator[tuple[Row, Conv]]:
-    """From the shipped runs, with their epilogues. ResNet-50 is among the reference layers."""
+    """From the shipped runs. ResNet-50 is among the reference layers."""
     for folder in sorted(set(_LOGS.glob("h100/network-*")) - {_LOGS / "h100/network-resnet50"}):
         for layer in RunFolder(folder).read_report().layers:
             name = f"{folder.name.removeprefix('network-')}.{layer.name}"

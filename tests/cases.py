@@ -34,6 +34,7 @@ DILATED = {"channels": (64, 72), "outputs": (24, 64), "pixels": 900, "window": 3
 UPSAMPLING = {"channels": (24, 80), "outputs": (64,), "ranks": (2,), "image": (15, 16), "transposed": True}
 UPSAMPLING |= {"window": 4, "stride": 2, "padding": 1, "dilation": 1}
 POINTWISE = {"window": 1, "stride": 1, "padding": 0, "pixels": 200}
+WALKED = ANY | POINTWISE | {"pixels": 1500}
 JOINED = EIGHTS | {"channels": (16, 32, 64, 128), "shortcut": (8, 40, 64, 128), "residual": False}
 NORMED, GATED = POINTWISE | {"prologue": (False, True, True)}, POINTWISE | {"prologue": (True, False, False)}
 SHUFFLED = EIGHTS | {"ranks": (2,), "groups": (1,), "outputs": (12, 48, 96), "shuffle": (2, 3), "residual": False}
@@ -58,6 +59,9 @@ FEATURES = {
     "mma spread": ("mma", DEEP | {"groups": (1, 2)}, 132, lambda p: p.spread and p.split.overlaid),
     "mma spread uint8": ("mma", DEEP | UINT8, 132, lambda p: p.spread > 2 and p.warps_k == 1),
     "mma two stages": ("mma", LARGE | {"channels": (72, 128)}, 2, lambda p: p.stages == 2 < p.steps),
+    "mma persistent": ("mma", WALKED | {"groups": (1, 2)}, 1, lambda p: p.rounds > 2 and p.steps > 1),
+    "mma persistent uint8 one step": ("mma", WALKED | UINT8, 1, lambda p: p.rounds > 3 and p.steps == 1),
+    "mma persistent normed": ("mma", ANY | NORMED | {"pixels": 1500}, 1, lambda p: p.rounds > 1),
     "mma halo": ("mma", SAME | {"channels": (96, 192)}, 2, lambda p: p.halo and p.steps > 2 * p.conv.taps),
     "mma halo spread groups": ("mma", SAME | {"groups": (2,)}, 132, lambda p: p.halo and p.spread and p.warps_k > 1),
     "mma halo int8 dilated": ("mma", SAME | INT8 | {"dilation": 2, "padding": 2}, 2, lambda p: p.halo),
@@ -265,7 +269,7 @@ def case(feature, seed, card, also=always):
     """The candidate, and the card with as few SMs as it was planned for."""
     template, shapes, sms, wanted = FEATURES[feature]
     rng, gpu = random.Random(f"{feature} {seed}"), replace(card, sms=sms)
-    older = gpu.hopper and ("spread" in feature or feature.startswith("mma halo"))
+    older = gpu.hopper and ("spread" in feature or feature.startswith(("mma halo", "mma persistent")))
     listing = replace(gpu, capability=(8, 0)) if older else gpu
     for _ in range(300):
         conv = random_conv(rng, **shapes)

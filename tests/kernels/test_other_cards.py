@@ -30,7 +30,7 @@ from tvmtc.workload.conv import Conv
 T4 = CARDS["t4"]
 _BEYOND_TURING = "bf16|tf32|cluster|halo|pooled|normed|gated|few wgrad|wgrad large tile"
 ON_TURING = [name for name in FEATURES if name.startswith(("mma", "few")) and not re.search(_BEYOND_TURING, name)]
-EMULATED = ("mma whole steps", "mma spread uint8", "few int8", "mma wgrad")
+EMULATED = ("mma whole steps", "mma spread uint8", "mma persistent", "few int8", "mma wgrad")
 
 
 @pytest.fixture(scope="module")

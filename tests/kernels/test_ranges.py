@@ -39,6 +39,7 @@ FEATURES = [
         "mma int8 transposed",
         "mma gated bf16",
         "mma skipping",
+        "mma persistent",
         "wgmma teams",
         "wgmma cluster",
     ),

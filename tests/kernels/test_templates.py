@@ -80,7 +80,7 @@ def test_template_agrees_with_numpy(device, feature, seed):
     [
         *("mma", "mma cluster", "mma whole steps", "few", "few pooled", "wgmma", "wgmma resident", "wgmma teams"),
         *("wgmma halo", "wgmma halo resident", "wgmma multicast", "wgmma cluster", "wgmma shortcut", "wgmma int8"),
-        *("mma gated bf16", "wgmma gated", "mma skipping", "wgmma skipping", "mma spread"),
+        *("mma gated bf16", "wgmma gated", "mma skipping", "wgmma skipping", "mma spread", "mma persistent"),
     ],
 )
 def test_dependent_launch_agrees(device, feature):
@@ -90,7 +90,9 @@ def test_dependent_launch_agrees(device, feature):
     device.check(replace(candidate, variant=replace(candidate.variant, dependent=True)), gpu)
 
 
-@pytest.mark.parametrize("feature", ["mma groups", "wgmma trimmed", "wgmma halo", "wgmma multicast", "wgmma cluster"])
+@pytest.mark.parametrize(
+    "feature", ["mma groups", "mma persistent", "wgmma trimmed", "wgmma halo", "wgmma multicast", "wgmma cluster"]
+)
 def test_running_backward_agrees(device, feature):
     if not offered(feature, device.gpu):
         pytest.skip("needs Hopper")

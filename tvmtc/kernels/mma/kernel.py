@@ -1,12 +1,14 @@
 """The mma.sync kernel: a block finds its tile, sums it up and stores it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.exchange import Exchange
 from tvmtc.kernels.common.kit import Expr, div_mod
-from tvmtc.kernels.common.outputs import Place, QuantizedOutputs, outputs_for
+from tvmtc.kernels.common.outputs import Place, QuantizedOutputs, Vectors, outputs_for
 from tvmtc.kernels.mma.pipeline import Pipeline, Tile
 from tvmtc.kernels.mma.plan import MmaPlan
 from tvmtc.kernels.mma.spreading import PartOutputs, add_parts
@@ -28,15 +30,15 @@ class _Kernel:
     def __init__(self, plan: MmaPlan, buffers: dict[str, Any], dependent: bool) -> None:
         """The first loads start before anything that only the products and the stores need."""
         self.plan, split = plan, plan.split
-        blocks = plan.tiles * plan.shares
-        block, thread, shared = kit.launch(blocks, plan.threads, 1, plan.shared_bytes, split.blocks)
+        block, thread, shared = kit.launch(plan.blocks, plan.threads, plan.per_sm or 1, plan.shared_bytes, split.blocks)
         tile, rank = div_mod(block, plan.shares)
         m_tile, group, n_tile = kit.unravel(tile, (plan.m_tiles, plan.conv.groups, plan.n_tiles))
+        self.rounds = kit.div(plan.m_tiles - 1 - m_tile, plan.walkers) + 1 if plan.per_sm else 1
         m_tile = plan.m_tiles - 1 - m_tile if plan.backward else m_tile
         self.tile = Tile(m_tile * plan.bm, n_tile * plan.bn, group, rank)
         self.epilogue = outputs_for(plan.view, buffers, plan.run, (plan.bm, plan.bn), paired=not plan.turing)
         self.pipeline = Pipeline(plan, buffers, thread, shared, self.tile)
-        prefetch = functools.partial(kit.prefetch_weights, buffers["w"], plan.gpu, block, blocks, thread)
+        prefetch = functools.partial(kit.prefetch_weights, buffers["w"], plan.gpu, block, plan.blocks, thread)
         self.pipeline.fill(dependent, prefetch)
         self.lane = thread % 32
         self.warp_k, self.position = kit.unravel(thread // 32, (plan.warps_k, split.positions))
@@ -68,6 +70,7 @@ class _Kernel:
         exchange.open()
         if early:
             exchange.claim(self.outputs, self.locate)
+        self.pipeline.begin(self.warp)
         self.pipeline.feed(self.warp)
         exchange.await_neighbours()
         exchange.send(self.position, self.warp_k, self.pieces())
@@ -76,16 +79,26 @@ class _Kernel:
         exchange.finish(self.outputs)
 
     def reduce_alone(self) -> None:
-        plan, outputs = self.plan, self.outputs
-        early = plan.sums <= 2 * _EARLY_WORDS
-        places = [self.locate(self.position, piece) for piece in range(plan.split.pieces)]
-        biases = outputs.early_biases(places[: 2 * plan.frags_n // plan.run])
-        if not early:
-            self.pipeline.feed(self.warp)
-        residuals = [outputs.residual(place) for place in places]
-        if early:
-            self.pipeline.feed(self.warp)
-        outputs.write_rows(places, self.pieces().__getitem__, biases, residuals)
+        plan, first = self.plan, self.tile
+        biases = self.outputs.early_biases(
+            [self.locate(self.position, piece) for piece in range(2 * plan.frags_n // plan.run)]
+        )
+        if not plan.per_sm:
+            return self.finish_tile(biases)
+        self.pipeline.begin(self.warp)
+        with T.serial(self.rounds, unroll=False) as turn:
+            self.tile = first._replace(m0=kit.keep("m0", first.m0 + turn * self.pipeline.stride))
+            self.finish_tile(biases)
+
+    def finish_tile(self, biases: Sequence[Vectors | None]) -> None:
+        places = [self.locate(self.position, piece) for piece in range(self.plan.split.pieces)]
+        early = self.plan.sums <= 2 * _EARLY_WORDS
+        residuals = list(map(self.outputs.residual, places)) if early else []
+        if not self.plan.per_sm:
+            self.pipeline.begin(self.warp)
+        self.pipeline.feed(self.warp)
+        residuals = residuals or list(map(self.outputs.residual, places))
+        self.outputs.write_rows(places, self.pieces().__getitem__, biases, residuals)
 
     def pieces(self) -> list[list[Expr]]:
         """The warp's, less what the weights' zero points have added to them."""

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
-from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx
+from tvmtc.kernels.common.kit import Expr, div_mod, keep, ptx, when
 from tvmtc.kernels.common.skipping import taps_in_reach
 from tvmtc.kernels.mma.copies import GainCopy, InputGather, Operand, WeightCopy
 from tvmtc.kernels.mma.halo import Patch
 from tvmtc.kernels.mma.plan import MmaPlan
 from tvmtc.kernels.mma.planar import PlanarGather
 from tvmtc.kernels.mma.warp import WarpTile
+from tvmtc.workload.extent import least
 
 
 class Tile(NamedTuple):
@@ -31,7 +32,10 @@ class Pipeline:
             each = conv.depth // conv.window[0] // plan.bk
             first, self.steps = kit.share_of(tap * each, taps * each, plan.shares, rank)
             self.k0 = first * plan.bk
-        self.depth = kit.registers("depth", 1, "int32")  # where the next step to be loaded starts
+        self.first_m0, self.stride = m0, plan.walkers * plan.bm * (-1 if plan.backward else 1)  # of a persistent block
+        self.next = kit.registers("next", 2, "int32")  # where the next step to be loaded starts: its depth and pixel
+        if plan.per_sm:
+            m0 = self.next[1]
         w_tile = shared + 2 * plan.a_rows * plan.bk
         self.weights = WeightCopy(plan, kit.halves_pointer(buffers["w"]), thread, w_tile, group, n0)
         gather, at = (PlanarGather, kit.pointer) if plan.view.planar else (InputGather, kit.halves_pointer)
@@ -47,7 +51,8 @@ class Pipeline:
         plan, filled = self.plan, min(self.plan.stages, self.plan.most_steps)
         if dependent:
             for step in range(filled):
-                self.weights.start(self._depth_of(step), step * plan.slot_bytes, [])
+                self._seek(step)
+                self.weights.start(self.next[0], step * plan.slot_bytes, [])
             if plan.most_steps > plan.stages:
                 prefetch()
             kit.await_previous_kernel()
@@ -57,26 +62,33 @@ class Pipeline:
         for step in range(plan.stages):
             if step:
                 self._land(0)
-            for operand in operands * (step < filled):
-                operand.start(self._depth_of(step), step * plan.slot_bytes, [kit.less(step, plan.steps)])
+            self._seek(step)
+            if step < filled:
+                with when(step < least(plan.steps) or self._exists(step, plan.steps)):
+                    for operand in operands:
+                        operand.start(self.next[0], step * plan.slot_bytes, [])
             self._commit()
+        self._seek(plan.stages)
+
+    def begin(self, warp: WarpTile) -> None:
+        """Wait for the first step, and load its first fragments. Each step does that for the next."""
+        (self.reading,), self.next_reading = kit.counter("reading", [self.plan.slots], [0])
+        if self.patch:
+            warp.aim(self.patch.read_from(*warp.a_corner))
+        self._await_all_but(self.plan.stages - 1)
+        warp.load(0, 0)
 
     def feed(self, warp: WarpTile) -> None:
-        """The main loop. With a halo it takes a whole line of taps at a time, which leaves little to work out."""
-        plan, patch = self.plan, self.patch
-        span = plan.conv.window[-1] if patch else 1
-        (reading,), next_reading = kit.counter("reading", [plan.slots], [0])
-        kit.assign(self.depth, 0, self._depth_of(plan.stages))
-        if patch:
-            warp.aim(patch.read_from(*warp.a_corner))
-        self._await_all_but(plan.stages - 1)
-        warp.load(0, 0)
+        """One tile's main loop. With a halo it takes a line of taps at a time, which leaves little to work out."""
+        plan = self.plan
+        span = plan.conv.window[-1] if self.patch else 1
+        warp.clear()
         with T.serial(self.steps // span, unroll=False) as line:
             for column in range(span):
                 slots = [column % plan.slots, (column + 1) % plan.slots]
                 if span % plan.slots:
-                    slots = [keep("slot", reading), reading]
-                    next_reading()
+                    slots = [keep("slot", self.reading), self.reading]
+                    self.next_reading()
                 self._step(warp, line * span + column, column, *(slot * plan.slot_bytes for slot in slots))
 
     def _step(self, warp: WarpTile, step: Expr, column: int, slot: Expr, next_slot: Expr) -> None:
@@ -91,11 +103,11 @@ class Pipeline:
                 self._land(next_slot)
                 self._await_all_but(plan.stages - 2)
                 warp.load(next_slot, 0)  # after the last step: stale data, never used
-                self._refill(slot, column, step + plan.stages < self.steps)
+                self._refill(slot, column, self._exists(step + plan.stages, self.steps))
             warp.multiply(k)
 
     def _refill(self, slot: Expr, column: int, wanted: Expr) -> None:
-        plan, conv, depth = self.plan, self.plan.conv, self.depth[0]
+        plan, conv, depth = self.plan, self.plan.conv, self.next[0]
         for operand in [*self.inputs, self.weights] * (plan.most_steps > plan.stages):
             operand.start(depth, slot, [wanted])
         if self.patch:
@@ -104,12 +116,24 @@ class Pipeline:
         stride = conv.group_in if self.patch else plan.bk
         if self.patch and (column + plan.stages + 1) % conv.window[-1] == 0:  # after the last tap, the next channels
             stride += T.Select(depth < conv.depth - conv.group_in, 0, plan.bk - conv.depth)
-        kit.assign(self.depth, 0, depth + stride)
+        if plan.per_sm:  # after the last step, the next tile
+            within = depth < (plan.steps - 1) * plan.bk
+            kit.assign(self.next, 1, self.next[1] + T.Select(within, 0, self.stride))
+            stride = T.Select(within, stride, -depth)
+        kit.assign(self.next, 0, depth + stride)
 
-    def _depth_of(self, step: int) -> Expr:
-        """Where in the reduction a step starts."""
-        turn, tap = divmod(step, self.plan.conv.taps if self.patch else 1)
-        return keep("k0", self.k0 + turn * self.plan.bk + tap * self.plan.conv.group_in)
+    def _seek(self, step: int) -> None:
+        """Make one of the block's first steps the next to be loaded."""
+        plan = self.plan
+        tiles, step = divmod(step, plan.steps) if plan.per_sm else (0, step)
+        turn, tap = divmod(step, plan.conv.taps if self.patch else 1)
+        kit.assign(self.next, 0, self.k0 + turn * plan.bk + tap * plan.conv.group_in)
+        if plan.per_sm:
+            kit.assign(self.next, 1, self.first_m0 + tiles * self.stride)
+
+    def _exists(self, step: Expr, steps: Expr) -> Expr:
+        """Of the next step to be loaded."""
+        return kit.below(self.next[1], self.plan.conv.pixels) if self.plan.per_sm else kit.less(step, steps)
 
     def _commit(self) -> None:
         if not self.plan.turing:

@@ -1,64 +1,19 @@
 """The knobs of the mma.sync template, and what follows from them."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
 from tvmtc.kernels.common import skipping
-from tvmtc.kernels.common.gemm import Gains, Split, covering, fold_patches, weight_rows
+from tvmtc.kernels.common.gemm import Gains, Split, fold_patches, weight_rows
 from tvmtc.kernels.common.instructions import is_turing, multiplies_of
 from tvmtc.kernels.common.sizes import cdiv, round_up, strides
 from tvmtc.kernels.common.view import View, view_of
+from tvmtc.kernels.mma.proposals import MOST_SPREAD, can_skip, keeps_image, tilings, walks
 from tvmtc.kernels.template import ConvPlan, Knobs, Packing, Work
 from tvmtc.rewrite.adjoint import as_forward
 from tvmtc.workload.conv import HALF_RUN, Conv
-from tvmtc.workload.extent import divisor, most, varies
+from tvmtc.workload.extent import divisor, most, smaller, varies
 from tvmtc.workload.gpu import Gpu
-
-_WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2))
-_HEIGHTS = (16, 32, 48, 64, 96, 128, 256)
-_LONGEST_LINE = 9  # of a halo's taps, which are unrolled
-_MOST_SPREAD = 16
-_LEAST_PART = 128  # of the reduction, in halves: a block with less stores more than it loads
-
-
-def _keeps_image(conv: Conv) -> bool:
-    plain = set(conv.stride) == {1} and not any(map(varies, conv.image)) and conv.out_image == conv.image
-    return plain and conv.taps > 2 and max(conv.window) <= _LONGEST_LINE and not conv.channels_first
-
-
-def _can_skip(conv: Conv, bk: int, stages: int) -> bool:
-    steps, rest = divmod(conv.depth // conv.window[0], bk)
-    return steps >= stages and not rest
-
-
-def _sharings(conv: Conv, gpu: Gpu, tiles: int, warps_k: int) -> Iterator[Knobs]:
-    """The ways in which blocks share a tile. Without clusters, as many as fill the chip once or twice."""
-    yield {"split": 1}
-    if gpu.hopper:
-        yield from ({"split": split} for split in (2, 3, 4, 6, 8) if tiles * split <= 2 * gpu.sms)
-    elif warps_k <= 2:
-        counts = {min(per_sm * gpu.sms // tiles, conv.depth // _LEAST_PART, _MOST_SPREAD) for per_sm in (1, 2)}
-        yield from ({"split": 1, "spread": count} for count in sorted(counts) if count > 1)
-
-
-def _filling_tiles(conv: Conv, gpu: Gpu, widths: list[int]) -> Iterator[tuple[int, int]]:
-    """Where this template takes the large layers too: heights between the usual ones that fill the last wave better."""
-
-    def rows_of_busiest_sm(bm: int, bn: int) -> int:
-        return bm * cdiv(conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn), gpu.sms)
-
-    for bm, bn in itertools.product(() if gpu.hopper else (80, 112, 160, 192, 224), widths):
-        taller = min(height for height in _HEIGHTS if height > bm)
-        if bm < conv.pixels and (bm == 192 or rows_of_busiest_sm(bm, bn) < 0.95 * rows_of_busiest_sm(taller, bn)):
-            yield bm, bn
-
-
-def _depths(gpu: Gpu, steps: int, small: bool, spread: bool) -> list[int]:
-    if gpu.hopper:
-        return sorted({min(stages, steps + 1) for stages in ((3, 4, 6, 10) if small else (2, 3, 4, 5))})
-    depths = (2,) if is_turing(gpu) else (3,) if spread else (2, 3, 4, 8) if small else (2, 3, 4)
-    return sorted({min(stages, max(2, steps)) for stages in depths})
 
 
 class MmaPlan(ConvPlan):
@@ -69,6 +24,7 @@ class MmaPlan(ConvPlan):
     With `skip` a tile leaves out the rows of taps that lie wholly in the padding.
     With `overlay` warps pass their sums through the memory of the stages, of which smaller cards have little.
     With `halo` it loads its input once for all taps.
+    With `per_sm` so many blocks stay on each SM and walk the pixels of a 1x1 layer, loading ahead across tiles.
 
     Where the layer has `half_sums`, each step is summed in fp16, and then added to the sums in fp32.
     """
@@ -99,9 +55,14 @@ class MmaPlan(ConvPlan):
         self.shares = self.spread or self.split.blocks  # blocks to a tile
         self.steps = cdiv(conv.depth, self.bk * self.shares)
         self.skip = bool(knobs.get("skip"))
-        self.most_steps = most(self.steps)
+        self.per_sm, self.walkers, self.rounds = knobs.get("per_sm", 0), self.m_tiles, 1  # blocks along the pixels
+        if self.per_sm:
+            self.walkers = max(1, self.per_sm * gpu.sms // most(conv.groups * self.n_tiles))
+            self.rounds = cdiv(most(self.m_tiles), self.walkers)
+        self.blocks = smaller(self.m_tiles, self.walkers) * conv.groups * self.n_tiles * self.shares
+        self.most_steps = most(self.steps) * self.rounds  # of a block
         self.slots = min(self.stages, self.most_steps)
-        self.halo = bool(knobs.get("halo")) and _keeps_image(conv)
+        self.halo = bool(knobs.get("halo")) and keeps_image(conv)
         self.a_rows = 0 if self.halo else self.bm  # in a slot
         self.gains, self.gains_at = Gains(conv, self.bm, self.bk), (self.a_rows + self.bn) * self.bk * 2
         self.slot_bytes = self.gains_at + self.gains.shared_bytes
@@ -124,6 +85,7 @@ class MmaPlan(ConvPlan):
         fragments = 8 * self.frags_m + 4 * self.frags_n + self.gains.words(self.frags_m)
         self.registers = self.sums + fragments + self.x_copies * (2 if conv.taps > 1 else 1) + self.frags_n + 24
         self.registers += 16 * conv.quantized + 4 * self.frags_m * (conv.dtype == "uint8")
+        self.registers += bool(self.per_sm) * (4 * self.frags_m + 2 * self.frags_n)
         self.registers += self.halo * (2 * self.frags_m + 4)
         self.registers += 16 // self.view.item * self.view.planar
         self.registers += self.sums // 2 * conv.half_sums + 16 * (self.multiply.coarse or self.multiply.widened)
@@ -142,33 +104,12 @@ class MmaPlan(ConvPlan):
 
     @classmethod
     def settings(cls, conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
-        conv = view_of(conv).halves
-        heights = list(covering(_HEIGHTS, conv.pixels))
-        widths = list(covering((16, 32, 64, 96, 128, 256), conv.group_out))
-        patches = _keeps_image(conv) and not (gpu.hopper or is_turing(gpu))  # wgmma has a halo of its own
-        fewest = conv.groups * cdiv(conv.pixels, heights[-1]) * cdiv(conv.group_out, widths[-1])
-        for bm, bn in [*itertools.product(heights, widths), *_filling_tiles(conv, gpu, widths)]:
-            tiles = conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
-            if tiles > max(6 * gpu.sms, 16 * fewest):
-                continue  # larger tiles would fill the chip too, and reuse more
-            small = tiles <= 2 * gpu.sms  # only then is there anything to gain from splitting the reduction
-            sharings = {x: list(_sharings(conv, gpu, tiles, x)) for x in ((1, 2, 4, 8) if small else (1,))}
-            for (warps_m, warps_n), warps_k in itertools.product(_WARP_GRIDS, sharings):
-                warps = warps_m * warps_n * warps_k
-                if bm % (16 * warps_m) or bn % (16 * warps_n) or warps > 8 or warps < min(4, bm * bn // 256):
-                    continue
-                for bk, sharing in itertools.product((32 * warps_k, 64 * warps_k), sharings[warps_k]):
-                    steps = cdiv(conv.depth, bk * (split := max(sharing.values())))
-                    if bk > 256 or (bk * split > 32 and 3 * steps * bk * split > 4 * conv.depth + 32):
-                        continue
-                    for stages in _depths(gpu, steps, small, "spread" in sharing):
-                        skip = _can_skip(conv, bk, stages * split) and skipping.pays(conv, bm)
-                        knobs = {"bm": bm, "bn": bn, "bk": bk, "stages": stages, **sharing}
-                        knobs |= {"warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k}
-                        knobs |= {"overlay": 1} if warps_k > 1 and not gpu.hopper else {}
-                        yield knobs | ({"skip": 1} if skip else {})
-                        if patches and stages <= min(4, conv.taps) and bm >= 48 and conv.group_in % (bk * split) == 0:
-                            yield {**knobs, "halo": 1}
+        """Each tiling, and where many tiles are short, the same with as many persistent blocks as fit."""
+        yield from tilings(view_of(conv).halves, gpu)
+        for knobs in walks(view_of(conv).halves, gpu):
+            plans = (cls(conv, gpu, {**knobs, "per_sm": per_sm}) for per_sm in (4, 3, 2, 1))
+            if (plan := next((x for x in plans if not x.objection()), None)) and plan.rounds > 1:
+                yield plan.knobs
 
     @property
     def x_pitch(self) -> int:
@@ -191,18 +132,22 @@ class MmaPlan(ConvPlan):
             return f"{self.threads} threads cannot copy whole rows of {self.bk}"
         if self.split.blocks > 1 and not self.gpu.hopper:
             return "only Hopper splits a reduction across a cluster"
-        if self.spread and (self.split.blocks > 1 or not 1 < self.spread <= _MOST_SPREAD):
-            return f"a reduction spreads over 2 to {_MOST_SPREAD} blocks, which form no cluster"
+        if self.spread and (self.split.blocks > 1 or not 1 < self.spread <= MOST_SPREAD):
+            return f"a reduction spreads over 2 to {MOST_SPREAD} blocks, which form no cluster"
         if most(self.workspace) >= self.given.most_elements:
             return f"its partial sums must have under {self.given.most_elements:,} elements"
-        if self.skip and not _can_skip(self.conv, self.bk, self.stages * self.shares):
+        if self.skip and not can_skip(self.conv, self.bk, self.stages * self.shares):
             return "skipping needs rows of taps that are whole steps, enough to fill each block's pipeline"
         if self.knobs.get("halo"):
             if not self.halo or self.view.planar or self.skip or self.conv.group_in % (self.bk * self.shares):
                 return "a halo needs a small window that keeps one size of image, and channels in whole steps"
             if self.turing or self.stages > self.conv.taps or self.threads % (self.bk // 4):
                 return "a halo needs cp.async, no more stages than it has taps, and threads for two rows"
-        return self.too_large(self.shared_bytes, self.threads, self.registers)
+        if self.per_sm and (not self.conv.pointwise or self.view.planar or self.gains.rows != 1):
+            return "only a channels-last 1x1 layer with stride 1 and no gate has persistent blocks"
+        if self.per_sm and (self.split.parts > 1 or self.spread or self.skip or varies(self.steps)):
+            return "a persistent block takes each tile's whole reduction, of one size, in each warp"
+        return self.too_large(self.shared_bytes, self.threads, self.registers, self.per_sm or 1)
 
     def work(self) -> Work:
         conv, view, warps, steps = self.conv, self.view, self.threads // 32, self.steps
@@ -221,13 +166,13 @@ class MmaPlan(ConvPlan):
         epilogue = self.sums * (1 if self.spread else 8 if conv.quantized else 3)
         stored = 4 if self.spread else view.y_item * (1 + conv.residual)  # bytes for each output
         return Work(
-            blocks=self.tiles * self.shares,
+            blocks=self.blocks,
             threads=self.threads,
             shared_bytes=self.shared_bytes,
             registers=self.registers,
             tiles=self.tiles * self.shares,
             steps=steps,
-            ahead=1 if view.planar else min(self.stages - 1, self.steps),
+            ahead=1 if view.planar else min(self.stages - 1, self.steps * self.rounds),
             math_warps=warps,
             flop=2 * self.bm * self.bn * depth * (1 + self.multiply.widened),
             load_bytes=(inputs + columns) * depth * 2,

@@ -21,10 +21,10 @@ class WarpTile:
         fragment_rows = [row + 16 * i for i in range(plan.frags_m)]
         self.scaler = Scaler(plan.gains, m0, fragment_rows, lane) if plan.conv.prologue else None
         self.a, self.b = registers("a", 8 * plan.frags_m, "uint32"), registers("b", 4 * plan.frags_n, "uint32")
-        self.sums = kit.zeros("sums", plan.sums, plan.multiply.sum_type)
+        self.sums: Any = None
         self.halves = registers("halves", plan.sums // 2, "uint32") if plan.conv.half_sums else None  # of one step
         # Weights with zero points need the sum of each row of A, which one more product gives: with a B of ones.
-        self.row_sums = kit.zeros("row_sums", 4 * plan.frags_m, "uint32") if plan.conv.dtype == "uint8" else None
+        self.row_sums: Any = None
         a_row, b_row = row + lane % 16, plan.a_rows + column + lane // 16 * 8 + lane % 8
         self.chunks = chunks = [2 * (warp_k * plan.slices + k) for k in range(plan.slices)]
         self.a_corner = a_row, chunks[0] + lane // 16  # the lane's row and chunk in its first fragment
@@ -33,6 +33,13 @@ class WarpTile:
         self.b_from = [
             keep("b_from", pipeline + swizzled(b_row, chunk + lane // 8 % 2, 2 * plan.bk)) for chunk in chunks
         ]
+
+    def clear(self) -> None:
+        """For a tile."""
+        plan = self.plan
+        self.sums = kit.zeros("sums", plan.sums, plan.multiply.sum_type)
+        if plan.conv.dtype == "uint8":
+            self.row_sums = kit.zeros("row_sums", 4 * plan.frags_m, "uint32")
 
     def aim(self, patched: Sequence[Expr]) -> None:
         """With a halo, a step's fragments of A start at these addresses."""
