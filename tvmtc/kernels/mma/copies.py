@@ -32,17 +32,33 @@ from tvmtc.workload.conv import Conv
 Requests = tuple[list[Expr], list[list[Expr]]]  # each row's source, and the conditions for it to be more than zeros
 
 
-def copy_async(target: Expr, source: Expr, size: int, inside: Sequence[Expr], wanted: Sequence[Expr]) -> None:
-    """If it is `wanted`, so many bytes: from the source if that is `inside`, and else zeros."""
+def copy_async(
+    target: Expr, source: Expr, size: int, inside: Sequence[Expr], wanted: Sequence[Expr], cached: bool = False
+) -> None:
+    """If it is `wanted`, so many bytes: from the source if that is `inside`, and else zeros. L1 keeps `cached` ones."""
     read = [T.Select(all_of(*inside), u32(size), u32(0))] if inside else []
-    ptx(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global", u32(target), source, size, *read, wanted=wanted)
+    ptx(
+        f"cp.async.{'ca' if cached or size < 16 else 'cg'}.shared.global",
+        u32(target),
+        source,
+        size,
+        *read,
+        wanted=wanted,
+    )
 
 
 class Rows:
     """The share of a tile that one thread copies: the same few columns of every `apart`-th row."""
 
     def __init__(
-        self, threads: int, thread: Expr, shape: tuple[int, int], vector: int, tile: Expr, held: bool = False
+        self,
+        threads: int,
+        thread: Expr,
+        shape: tuple[int, int],
+        vector: int,
+        tile: Expr,
+        held: bool = False,
+        cached: bool = False,
     ) -> None:
         """The tile's columns and a copy's `vector` count in halves. A `held` copy waits in registers for `land`."""
         rows, row_bytes, across = shape[0], 2 * shape[1], shape[1] // vector
@@ -52,7 +68,7 @@ class Rows:
         self.targets = self.periodic(
             lambda row: tile + swizzled(row, self.column // 8, row_bytes) + self.column % 8 * 2, 8, row_bytes
         )
-        self.words = cdiv(vector, 2)
+        self.words, self.cached = cdiv(vector, 2), cached
         self.held = registers("held", len(self.offsets) * self.words, "uint32") if held else None
 
     def periodic(self, value: Callable[[Expr], Expr], period: int, per_row: int) -> list[Expr]:
@@ -75,7 +91,9 @@ class Rows:
         """If it is `wanted`: each row's source, or zeros where its conditions fail."""
         if self.held is None and self.vector > 1:  # cp.async needs four aligned bytes
             for target, source, inside, offset in zip(self.targets, sources, conditions, self.offsets, strict=True):
-                copy_async(target + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)])
+                copy_async(
+                    target + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)], self.cached
+                )
             return
         with when(*wanted):
             held = registers("held", len(sources), "uint32") if self.held is None else self.held
@@ -110,7 +128,7 @@ class Operand(ABC):
 class WeightCopy(Operand):
     def __init__(self, plan: MmaPlan, w: Pointer, thread: Expr, tile: Expr, group: Expr, n0: Expr) -> None:
         self.plan, self.w, self.pitch = plan, w, round_up(plan.conv.depth, 8)
-        self.rows = Rows(plan.threads, thread, (plan.bn, plan.bk), 8, tile, plan.turing)
+        self.rows = Rows(plan.threads, thread, (plan.bn, plan.bk), 8, tile, plan.turing, plan.caches_w)
         self.channels = self.rows.periodic(lambda row: n0 + channel_of_column(row, plan.run), 4 * plan.run, 1)
         self.origin = keep("w_origin", group * plan.conv.group_out * self.pitch + self.rows.column)
 
@@ -173,7 +191,7 @@ class InputGather(Operand):
     def __init__(self, plan: MmaPlan, x: Pointer, thread: Expr, tile: Expr, group: Expr, m0: Expr) -> None:
         conv = plan.conv
         self.plan, self.x = plan, x
-        self.rows = Rows(plan.threads, thread, (plan.bm, plan.bk), plan.vector, tile, plan.turing)
+        self.rows = Rows(plan.threads, thread, (plan.bm, plan.bk), plan.vector, tile, plan.turing, plan.caches_x)
         self.x_strides, self.bits = strides((conv.batch, *conv.image), plan.x_pitch), TapBits(conv)
         self.m0, self.channel = m0, group * conv.group_in
         if conv.pointwise:

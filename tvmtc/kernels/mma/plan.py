@@ -15,6 +15,8 @@ from tvmtc.workload.conv import HALF_RUN, Conv
 from tvmtc.workload.extent import divisor, most, smaller, varies
 from tvmtc.workload.gpu import Gpu
 
+_CACHED_BYTES = 32 << 10  # larger weights lose by passing through L1
+
 
 class MmaPlan(ConvPlan):
     """A block computes `bm` pixels by `bn` channels, taking `bk` of the reduction a step through so many `stages`.
@@ -54,6 +56,10 @@ class MmaPlan(ConvPlan):
         self.workspace = self.spread * conv.pixels * conv.groups * self.part_width
         self.shares = self.spread or self.split.blocks  # blocks to a tile
         self.steps = cdiv(conv.depth, self.bk * self.shares)
+        # Many blocks that fetch parts of the same few lines queue up in L2, for twice the time. L1 spares them that.
+        repeated = most(self.tiles) > gpu.sms
+        self.caches_w = repeated and 2 * most(conv.out_channels * conv.depth) <= _CACHED_BYTES
+        self.caches_x = repeated and conv.pointwise and most(conv.depth) < 32
         self.skip = bool(knobs.get("skip"))
         self.per_sm, self.walkers, self.rounds = knobs.get("per_sm", 0), self.m_tiles, 1  # blocks along the pixels
         if self.per_sm:

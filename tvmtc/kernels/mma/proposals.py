@@ -28,7 +28,7 @@ def tilings(conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
     patches = keeps_image(conv) and not (gpu.hopper or is_turing(gpu))
     for shape, sharing in _shapes(conv, gpu):
         bm, bk, blocks = shape["bm"], shape["bk"], max(sharing.values())
-        small = _tiles(conv, bm, shape["bn"]) <= 2 * gpu.sms
+        small = _tiles(conv, bm, shape["bn"]) <= 2 * gpu.sms and (gpu.hopper or bm * shape["bn"] <= 2048)
         for stages in _depths(gpu, cdiv(conv.depth, bk * blocks), small, "spread" in sharing):
             knobs = {**shape, "stages": stages, **sharing}
             knobs |= {"overlay": 1} if shape["warps_k"] > 1 and not gpu.hopper else {}
@@ -78,7 +78,10 @@ def _sizes(conv: Conv, gpu: Gpu) -> Iterator[tuple[int, int]]:
         if bm < conv.pixels and (bm == 192 or busiest(bm, bn) < 0.95 * busiest(taller, bn)):
             sizes.append((bm, bn))
     most = max(6 * gpu.sms, 16 * _tiles(conv, heights[-1], widths[-1]))  # past this, larger tiles fill the chip too
-    return (size for size in sizes if _tiles(conv, *size) <= most)
+    for bm, bn in sizes:
+        tiny = bm * bn < 4096 and bm < heights[-1] and not gpu.hopper  # the estimate misses how these wait for memory
+        if _tiles(conv, bm, bn) <= (6 * gpu.sms if tiny else most):
+            yield bm, bn
 
 
 def _shapes(conv: Conv, gpu: Gpu) -> Iterator[tuple[dict[str, int], Knobs]]:
