@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import numpy as np
 import onnx
 import pandas as pd
 from bench_model import Contender, arrays_of, captured
-from side_by_side import Group, processes
+from side_by_side import Group, failures, processes
 
 import tvmtc
 from tvmtc.cli.arguments import Duration
@@ -53,14 +52,9 @@ def main(networks: tuple[str, ...], seconds: float | None, searches: int, peers:
         tolerance, searched = FLOAT_TOLERANCE if widen else math.inf, [manager.Event() for _ in names]
         bench = _Bench(out, seconds, peers, tolerance, group)
         turns = zip(names, [None] * searches + searched, searched, strict=False)
-        futures = {pool.submit(bench.run, *turn): turn for turn in turns}
-        for future in as_completed(futures):
-            name, _, done = futures[future]
-            done.set()
-            if error := future.exception():
-                click.echo(f"{name} failed: {brief(error, 600)}", err=True)
+        failed = failures({pool.submit(bench.run, *turn): turn[0] for turn in turns})
         click.echo(bench.table().to_csv(index=False), nl=False)
-    raise SystemExit(any(future.exception() for future in futures))
+    raise SystemExit(bool(failed))
 
 
 @dataclass(frozen=True)
@@ -90,6 +84,12 @@ class _Bench:
 
     def run(self, text: str, turn: threading.Event | None, searched: threading.Event) -> None:
         """The search waits for `turn`. Until it ends, the files hold the figures with no search."""
+        try:
+            self._run(text, turn, searched)
+        finally:
+            searched.set()  # after a failure too, or the next search would wait for ever
+
+    def _run(self, text: str, turn: threading.Event | None, searched: threading.Event) -> None:
         with self.group.together():
             with self.group.together():  # torch.compile uses the GPU as it compiles
                 name, file, library, measure = self._compile(text)

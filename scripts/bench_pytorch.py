@@ -3,9 +3,7 @@
 import copy
 import statistics
 import time
-import traceback
 from collections.abc import Callable
-from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import click
 import networks
 import pandas as pd
 import torch
-from side_by_side import Group, processes
+from side_by_side import Group, failures, processes
 from torch._inductor import config
 
 import tvmtc.pytorch
@@ -55,12 +53,9 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     with processes(len(works)) as (pool, _, group):
         bench = _Bench(mode, freeze, run, profile, out, group)
-        futures = {pool.submit(bench.time, work): work for work in works}
-        for future in as_completed(futures):
-            if error := future.exception():
-                click.echo(f"{futures[future]} failed:\n{''.join(traceback.format_exception(error))}", err=True)
+        failed = failures({pool.submit(bench.time, work): work for work in works})
         click.echo(bench.table("pytorch").to_csv(index=False), nl=False)
-    raise SystemExit(any(future.exception() for future in futures))
+    raise SystemExit(bool(failed))
 
 
 @dataclass(frozen=True)

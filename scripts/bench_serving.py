@@ -15,10 +15,9 @@ import click
 import numpy as np
 import pandas as pd
 import psutil
-from side_by_side import Group, processes
+from side_by_side import Group, failures, processes
 
 import tvmtc
-from tvmtc.errors import brief
 from tvmtc.exporting import reference
 from tvmtc.exporting.shapes import Fit, Shapes, spelt
 from tvmtc.precision.agreement import FLOAT_TOLERANCE, Measure
@@ -56,15 +55,12 @@ def main(networks: tuple[str, ...], sweep: int, shapes: int, threads: int, reque
     with processes(len(names)) as (pool, _, group):
         bench = _Bench(out, sweep, group)
         loads = [_Load(shapes, threads, requests), *[None] * (len(names) - 1)]
-        futures = {pool.submit(bench.run, name, load): name for name, load in zip(names, loads, strict=True)}
-        for future in as_completed(futures):
-            if error := future.exception():
-                click.echo(f"{futures[future]} failed: {brief(error, 600)}", err=True)
+        failed = failures({pool.submit(bench.run, name, load): name for name, load in zip(names, loads, strict=True)})
         click.echo((table := bench.table()).to_csv(index=False), nl=False)
     for name, rows in table.dropna(subset="range_us").groupby("name"):
         ratio = np.exp(np.log((rows.range_us / rows.static_us).astype(float)).mean())
         click.echo(f"{name}'s range takes {ratio:.3f} times as long, in the geometric mean.", err=True)
-    raise SystemExit(any(future.exception() for future in futures))
+    raise SystemExit(bool(failed))
 
 
 @dataclass(frozen=True)

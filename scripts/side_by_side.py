@@ -4,12 +4,15 @@ import contextlib
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator, MutableMapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping, MutableMapping
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from multiprocessing.managers import SyncManager
 from typing import Any
 
+import click
+
+from tvmtc.errors import brief
 from tvmtc.tuning.measure.turns import Turns
 
 
@@ -32,6 +35,14 @@ class Group:
             yield
         finally:
             self.barrier.wait()
+
+
+def failures(futures: Mapping[Future[None], object]) -> int:
+    """Wait for them all, and print each failure under its name as it comes."""
+    for future in as_completed(futures):
+        if error := future.exception():
+            click.echo(f"{futures[future]} failed: {brief(error, 600)}", err=True)
+    return sum(future.exception() is not None for future in futures)
 
 
 @contextlib.contextmanager

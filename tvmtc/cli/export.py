@@ -99,7 +99,7 @@ def _show(manifest: "Manifest", path: Path) -> None:
     elsewhere = f", on {manifest.host}" * (manifest.host != NATIVE)
     out.say(f"Wrote {path} ({size:.1f} MB): {manifest.model} for {cards}{elsewhere}.")
     shapes = Shapes(manifest)
-    for role, specs in (("input", shapes.inputs), ("output", shapes.outputs[: len(manifest.results)])):
+    for role, specs in (("input", shapes.inputs), ("output", manifest.results_among(shapes.outputs))):
         for spec in specs:
             out.say(
                 f"  {role} {spec.name}: {'up to ' * (spec.name in manifest.shapes)}{spelt(spec.shape)} {spec.dtype}"

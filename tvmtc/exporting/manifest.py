@@ -119,7 +119,11 @@ class Manifest(Variant):
     @property
     def results(self) -> list[TensorSpec]:
         """The model's own outputs, each at its largest."""
-        return [spec for spec in self.outputs if spec.name not in self.shapes.values()]
+        return self.results_among(self.outputs)
+
+    def results_among(self, outputs: list[TensorSpec]) -> list[TensorSpec]:
+        """Without those that only give another's shape."""
+        return [spec for spec in outputs if spec.name not in self.shapes.values()]
 
     def unapplied_in_brief(self) -> list[str]:
         """Records that share a reason share a line."""

@@ -17,6 +17,7 @@ from tvmtc.kernels.common.gemm import fold_patches
 from tvmtc.kernels.common.view import view_of
 from tvmtc.kernels.forms import form_of
 from tvmtc.rewrite.variant import Variant
+from tvmtc.tuning.choice import Timed
 from tvmtc.tuning.search.features import describe
 from tvmtc.tuning.search.prior import Prior
 from tvmtc.tuning.search.ranking import Ranking
@@ -26,7 +27,6 @@ from tvmtc.workload.extent import Values, at, symbols
 from tvmtc.workload.gpu import Gpu
 from tvmtc.workload.op import Op
 
-Timed = tuple[Candidate, float]
 _PREDICTED, _OF_EACH_TEMPLATE, _LOGGED = 250, 24, 24  # so many of the best at the typical shape are weighed
 _ENOUGH = 40  # and more, until so many take the range
 _CLOSE = 1.15  # logged kernels serve if one that takes the range was so near to the quickest

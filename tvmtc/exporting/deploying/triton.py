@@ -31,8 +31,7 @@ def _config(described: Manifest) -> str:
     batch, tensors = shapes.copies, [*shapes.inputs, *shapes.outputs]
     joins = extent.varies(batch) and extent.least(batch) == 1 and all(x.shape[:1] == [batch] for x in tensors)
     lines = ['backend: "python"', f"max_batch_size: {extent.most(batch) if joins else 0}"]
-    results = [y for y in shapes.outputs if y.name not in described.shapes.values()]
-    for role, specs in (("input", shapes.inputs), ("output", results)):
+    for role, specs in (("input", shapes.inputs), ("output", described.results_among(shapes.outputs))):
         for spec in specs:
             open_ended = role == "output" and spec.name in described.shapes
             sizes = [-1 if open_ended or extent.varies(x) else x for x in spec.shape] or [1]  # Triton has no scalars

@@ -120,7 +120,7 @@ def borrowed_inputs(shapes: Shapes, given: list[Any], stream: int) -> tuple[Fit,
 
 def borrowed_outputs(manifest: Manifest, fit: Fit, out: Any, stream: int) -> dict[str, Any]:
     """`out` is a tensor, a sequence or a mapping. An output whose size depends on the data needs room for its most."""
-    specs = [spec for spec in fit.outputs if spec.name not in manifest.shapes.values()]
+    specs = manifest.results_among(fit.outputs)
     given, tensors = in_order(specs, tuple(out) if isinstance(out, list | tuple) else (out,), "output"), {}
     for spec, y in zip(specs, given, strict=True):
         label, fix = f"the output '{printable(spec.name)}'", f"give {by(spec.shape)} {spec.dtype} on the GPU"

@@ -100,14 +100,8 @@ class ElementCopier(Copier):
     def fetch(self, origin: Sequence[Expr], base: Expr) -> None:
         lows, corner = self._corner(origin)
         for i, item in enumerate(self.items):
-            if self.patch.geometry.conv.symbols:  # in a branch, each load would fetch the pitch and the address anew
-                load_or_zero(
-                    self.fetched, i, self.x(corner + item.source), 1, item.exists + self._inside(lows, item.indices)
-                )
-                continue
-            kit.assign(self.fetched, i, kit.u32(0))
-            with when(*item.exists, *self._inside(lows, item.indices)):
-                kit.load("global", [self.fetched[i]], self.x(corner + item.source), 1)
+            wanted = item.exists + self._inside(lows, item.indices)
+            load_or_zero(self.fetched, i, self.x(corner + item.source), 1, wanted)
 
     def land(self, base: Expr) -> None:
         for i, item in enumerate(self.items):
