@@ -37,7 +37,7 @@ from tvmtc.workload.conv import Conv
 from tvmtc.workload.gpu import Gpu
 
 _LOGS, _SHARED_BYTES = paths.shipped("tuning_logs"), CARDS["rtx3090"].shared_bytes
-_BATCH, _FINALISTS = 8, 2  # of each layer
+_BATCH, _FINALISTS = 6, 2  # of each layer
 _CHAINS, _WARPS_PER_SM = 8, 32  # independent sums of a warp: these hide the instruction's latency
 _LOOP = f"""
 extern "C" __global__ void loop(float* out, int steps) {{
