@@ -89,7 +89,7 @@ def main(
         if zoo and workloads:
             raise UserError("--zoo has its own layers", "drop it, or WORKLOADS")
         every = _zoo() if zoo else _rows(workloads or _LOGS / "bench.csv")
-        pairs = [(row, x) for row, x in every if only in row["name"] and batch in (None, x.batch)]
+        pairs = [(row, x) for row, x in every if only in row["name"] and batch in (None, int(row["batch"]))]
         if not pairs:
             raise UserError("no fp16 inference row is left", "change --only or --batch")
         if (gpu := resolve("auto").gpu).sm < 80:
@@ -100,7 +100,7 @@ def main(
     except UserError as error:
         raise click.ClickException(str(error)) from None
     results = [
-        {"name": row["name"], "batch": str(conv.batch), "count": row.get("count") or "1"}
+        {"name": row["name"], "batch": row["batch"], "count": row.get("count") or "1"}
         | {"ours_us": f"{times[conv]:.2f}", "roof_us": f"{max(conv.flop / tflops / 1e6, gpu.memory_us(conv)):.3f}"}
         for row, conv in pairs
     ]
@@ -110,16 +110,15 @@ def main(
 
 def _rows(file: Path) -> Iterator[tuple[Row, Conv]]:
     pairs = ((row, conv_of(row)) for row in read_rows(file))
-    return ((row, conv) for row, conv in pairs if conv.dtype == "float16" and not conv.training)
+    return ((row | {"batch": str(x.batch)}, x) for row, x in pairs if x.dtype == "float16" and not x.training)
 
 
 def _zoo() -> Iterator[tuple[Row, Conv]]:
     """From the shipped runs. ResNet-50 is among the reference layers."""
     for folder in sorted(set(_LOGS.glob("h100/network-*")) - {_LOGS / "h100/network-resnet50"}):
-        for layer in RunFolder(folder).read_report().layers:
-            name = f"{folder.name.removeprefix('network-')}.{layer.name}"
-            if layer.workload:
-                yield {"name": name, "count": str(layer.count)}, Conv.from_json(layer.workload)
+        layers = [(x, Conv.from_json(x.workload)) for x in RunFolder(folder).read_report().layers if x.workload]
+        name, batch = folder.name.removeprefix("network-"), str(layers[0][1].batch)  # a dense layer's counts pixels
+        yield from (({"name": f"{name}.{x.name}", "batch": batch, "count": str(x.count)}, conv) for x, conv in layers)
 
 
 def _bare_tflops(gpu: Gpu, steps: int) -> float:
