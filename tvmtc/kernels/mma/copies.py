@@ -37,14 +37,8 @@ def copy_async(
 ) -> None:
     """If it is `wanted`, so many bytes: from the source if that is `inside`, and else zeros. L1 keeps `cached` ones."""
     read = [T.Select(all_of(*inside), u32(size), u32(0))] if inside else []
-    ptx(
-        f"cp.async.{'ca' if cached or size < 16 else 'cg'}.shared.global",
-        u32(target),
-        source,
-        size,
-        *read,
-        wanted=wanted,
-    )
+    level = "ca" if cached or size < 16 else "cg"
+    ptx(f"cp.async.{level}.shared.global", u32(target), source, size, *read, wanted=wanted)
 
 
 class Rows:
@@ -91,9 +85,8 @@ class Rows:
         """If it is `wanted`: each row's source, or zeros where its conditions fail."""
         if self.held is None and self.vector > 1:  # cp.async needs four aligned bytes
             for target, source, inside, offset in zip(self.targets, sources, conditions, self.offsets, strict=True):
-                copy_async(
-                    target + slot, source, 2 * self.vector, inside, [*wanted, *self._exists(offset)], self.cached
-                )
+                needed = [*wanted, *self._exists(offset)]
+                copy_async(target + slot, source, 2 * self.vector, inside, needed, self.cached)
             return
         with when(*wanted):
             held = registers("held", len(sources), "uint32") if self.held is None else self.held

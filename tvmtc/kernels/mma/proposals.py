@@ -96,10 +96,8 @@ def _shapes(conv: Conv, gpu: Gpu) -> Iterator[tuple[dict[str, int], Knobs]]:
                 continue
             for bk, sharing in itertools.product((32 * warps_k, 64 * warps_k), sharings[warps_k]):
                 if bk <= 256 and _fits(conv, bk * max(sharing.values())):
-                    yield (
-                        {"bm": bm, "bn": bn, "bk": bk, "warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k},
-                        sharing,
-                    )
+                    grid = {"warps_m": warps_m, "warps_n": warps_n, "warps_k": warps_k}
+                    yield {"bm": bm, "bn": bn, "bk": bk, **grid}, sharing
 
 
 def _sharings(conv: Conv, gpu: Gpu, tiles: int, warps_k: int) -> Iterator[Knobs]:
