@@ -20,6 +20,7 @@ from side_by_side import Group, failures, processes
 import tvmtc
 from tvmtc.exporting import reference
 from tvmtc.exporting.shapes import Fit, Shapes, spelt
+from tvmtc.graph.bands import value_at
 from tvmtc.precision.agreement import FLOAT_TOLERANCE, Measure
 from tvmtc.workload.op import by
 
@@ -196,7 +197,7 @@ def _in_its_runtime(file: Path, x: np.ndarray) -> tuple[np.ndarray, float]:
 def _between(shapes: Shapes, ways: Sequence[float] | np.ndarray) -> Fit:
     """With each symbol so far from its least to its most, on a logarithmic scale."""
     pairs = zip(shapes.symbols, ways, strict=True)
-    return shapes.at({x.name: x.step * round(x.least * (x.most / x.least) ** way / x.step) for x, way in pairs})
+    return shapes.at({x.name: value_at(x, way) for x, way in pairs})
 
 
 def _noise(shape: Sequence[int], dtype: str) -> np.ndarray:

@@ -38,10 +38,15 @@ def bands_of(inputs: Sequence[Shape]) -> list[Band]:
     for at in range(count):
         typical = {x.name: _round(x, at / count, (at + 1) / count) for x in symbols}
         ways = (zip(symbols, itertools.cycle(probe)) for probe in _PROBES)
-        others = [{x.name: x.step * round(_steps(x, (at + way) / count)) for x, way in each} for each in ways]
+        others = [{x.name: value_at(x, (at + way) / count) for x, way in each} for each in ways]
         found[extent.at(total, typical)] = typical, others
     ends = [*(math.isqrt(a * b) for a, b in itertools.pairwise(sorted(found))), extent.most(total)]
     return [Band(end, *found[middle]) for end, middle in zip(ends, sorted(found), strict=True)][::-1]
+
+
+def value_at(symbol: Symbol, way: float) -> int:
+    """The one that it takes nearest to `_steps`."""
+    return symbol.step * round(_steps(symbol, way))
 
 
 def _steps(symbol: Symbol, way: float) -> float:

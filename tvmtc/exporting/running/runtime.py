@@ -71,8 +71,7 @@ class Model:
         if len(shapes) != len(self.shapes.inputs):
             problem = f"the model has {len(self.shapes.inputs)} input(s), and got {len(shapes)}"
             raise UserError(problem, "give the shape of each, in their order")
-        found = {y.name: tuple(y.shape) for y in self.shapes.of(shapes).outputs}
-        return {y.name: found[y.name] for y in self.manifest.results}
+        return {y.name: tuple(y.shape) for y in self.manifest.results_among(self.shapes.of(shapes).outputs)}
 
     def context(self) -> Context:
         """Memory and graphs for one more caller. Calls to different contexts run at the same time."""

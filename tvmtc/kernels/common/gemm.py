@@ -136,6 +136,10 @@ class Gains:
         return len(self.names) * (4 * fragments if self.samples > 1 else 2)
 
 
+def tile_count(conv: Conv, bm: int, bn: int) -> int:
+    return conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
+
+
 def covering(sizes: Sequence[int], extent: int) -> Iterator[int]:
     """Tile sizes worth trying on an axis: those that waste under a third of it, and the smallest that covers it."""
     for size in sizes:

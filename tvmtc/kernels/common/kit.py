@@ -116,7 +116,7 @@ def mma(multiply: Multiply, d: Sequence[Expr], a: Sequence[Expr], b: Sequence[Ex
 def factors(dtype: str, gpu: Gpu, words: Sequence[Expr]) -> list[Expr]:
     """Words of a fragment, as `mma` takes them. TF32 is rounded in place, and `widened` fp8 becomes pairs of words."""
     if dtype == "tf32":
-        round_to_tf32(words, gpu)
+        _round_to_tf32(words, gpu)
     return list(map(_widen, words) if multiplies_of(gpu)[dtype].widened else words)
 
 
@@ -152,7 +152,7 @@ def prefetch_weights(w: Any, gpu: Gpu, block: Expr, blocks: int, thread: Expr) -
             ptx("cp.async.bulk.prefetch.L2.global", halves_pointer(w)(start // 2), u32(T.min(share, size - start)))
 
 
-def round_to_tf32(words: Iterable[Expr], gpu: Gpu) -> None:
+def _round_to_tf32(words: Iterable[Expr], gpu: Gpu) -> None:
     """In place. The tensor cores would cut off the last 13 bits, which shrinks every sum by 0.07%."""
     mode = "rn" if gpu.sm >= 90 else "rna"  # they differ in ties alone; where it exists, rn is one instruction, not two
     for word in words:
@@ -290,6 +290,11 @@ def share_of(first: Expr, count: Expr, blocks: int, rank: Expr) -> tuple[Expr, E
     count = keep("count", count)
     start, end = (div(count * at, blocks) for at in (rank, rank + 1)) if blocks > 1 else (0, count)
     return keep("first", first + start), keep("length", end - start)
+
+
+def rounds_of(first: Expr, tiles: int, walkers: int) -> Expr:
+    """How many tiles a persistent block takes, from its `first` on."""
+    return div(tiles - 1 - first, walkers) + 1
 
 
 def below(value: Expr, limit: int) -> Expr:

@@ -87,7 +87,7 @@ def _rounds(plan: FewPlan, position: Position) -> Expr:
     tiling = plan.tiling
     if tiling.rounds == 1 or tiling.tiles == tiling.rounds * tiling.walkers:
         return tiling.rounds
-    return keep("rounds", kit.div(tiling.tiles - 1 - position.first_tile, tiling.walkers) + 1)
+    return keep("rounds", kit.rounds_of(position.first_tile, tiling.tiles, tiling.walkers))
 
 
 @contextmanager

@@ -148,6 +148,13 @@ class GainCopy(Operand):
         return [self.tensor(start + k) for start in self.starts], [[k < self.depth]] * len(self.starts)
 
 
+def window_corner(conv: Conv, pixel: Expr) -> tuple[Expr, list[Expr]]:
+    """The sample, and where the window starts. Rows past the last pixel repeat it, so offsets keep to 32 bits."""
+    sample, *position = unravel(keep("pixel", T.min(pixel, conv.pixels - 1)), (conv.batch, *conv.out_image))
+    axes = zip(position, conv.stride, conv.padding, strict=True)
+    return sample, [keep("low", p * step - before) for p, step, (before, _) in axes]
+
+
 class TapBits:
     """Where they fit a word, a bit for each tap of each padded axis says whether it is outside the image."""
 
@@ -155,13 +162,6 @@ class TapBits:
         self.conv, self.padded = conv, [axis for axis in range(conv.rank) if any(conv.padding[axis])]
         self.first_bit = {axis: sum(conv.window[a] for a in self.padded if a < axis) for axis in self.padded}
         self.fit = 0 < sum(conv.window[axis] for axis in self.padded) < 32
-
-    def corner(self, pixel: Expr) -> tuple[Expr, list[Expr]]:
-        """The sample, and where the window starts. Rows past the last pixel repeat it, so offsets keep to 32 bits."""
-        conv = self.conv
-        sample, *position = unravel(keep("pixel", T.min(pixel, conv.pixels - 1)), (conv.batch, *conv.out_image))
-        axes = zip(position, conv.stride, conv.padding, strict=True)
-        return sample, [keep("low", p * step - before) for p, step, (before, _) in axes]
 
     def mask(self, low: Sequence[Expr]) -> Expr:
         conv = self.conv
@@ -197,7 +197,7 @@ class InputGather(Operand):
         conv, pixel = self.plan.conv, self.m0 + row
         if conv.pointwise:
             return [pixel * self.plan.x_pitch + self.channel]
-        sample, low = self.bits.corner(pixel)
+        sample, low = window_corner(conv, pixel)
         corner = keep("corner", dot([sample, *low], self.x_strides) + self.channel)
         if self.bits.fit:
             return [corner, keep("mask", T.Select(all_of(*self._exists(row)), self.bits.mask(low), -1))]

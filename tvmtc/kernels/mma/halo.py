@@ -9,7 +9,7 @@ from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.kit import Expr, Pointer, div_mod, keep
 from tvmtc.kernels.common.sizes import cdiv, strides
-from tvmtc.kernels.mma.copies import TapBits, copy_async
+from tvmtc.kernels.mma.copies import TapBits, copy_async, window_corner
 from tvmtc.kernels.mma.plan import MmaPlan
 
 
@@ -68,7 +68,8 @@ class Patch:
         """From the lane's place in its first fragment, where each of the first step's fragments lies."""
         self.origins = [self._place(row + odd, chunk) - odd * self.plan.patch_pitch for odd in range(2)]
         self.bits = TapBits(self.plan.conv)
-        self.masks = [self.bits.mask(self.bits.corner(self.m0 + row + 16 * i)[1]) for i in range(self.plan.frags_m)]
+        corners = (window_corner(self.plan.conv, self.m0 + row + 16 * i) for i in range(self.plan.frags_m))
+        self.masks = [self.bits.mask(low) for _, low in corners]
         return self._aim(0)
 
     def advance(self, column: int) -> list[Expr]:

@@ -33,7 +33,7 @@ class _Kernel:
         block, thread, shared = kit.launch(plan.blocks, plan.threads, plan.per_sm or 1, plan.shared_bytes, split.blocks)
         tile, rank = div_mod(block, plan.shares)
         m_tile, group, n_tile = kit.unravel(tile, (plan.m_tiles, plan.conv.groups, plan.n_tiles))
-        self.rounds = kit.div(plan.m_tiles - 1 - m_tile, plan.walkers) + 1 if plan.per_sm else 1
+        self.rounds = kit.rounds_of(m_tile, plan.m_tiles, plan.walkers) if plan.per_sm else 1
         m_tile = plan.m_tiles - 1 - m_tile if plan.backward else m_tile
         self.tile = Tile(m_tile * plan.bm, n_tile * plan.bn, group, rank)
         self.epilogue = outputs_for(plan.view, buffers, plan.run, (plan.bm, plan.bn), paired=not plan.turing)

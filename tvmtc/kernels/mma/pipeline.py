@@ -64,7 +64,7 @@ class Pipeline:
                 self._land(0)
             self._seek(step)
             if step < filled:
-                with when(step < least(plan.steps) or self._exists(step, plan.steps)):
+                with when(step < least(plan.steps) or self._exists(step)):
                     for operand in operands:
                         operand.start(self.next[0], step * plan.slot_bytes, [])
             self._commit()
@@ -103,7 +103,7 @@ class Pipeline:
                 self._land(next_slot)
                 self._await_all_but(plan.stages - 2)
                 warp.load(next_slot, 0)  # after the last step: stale data, never used
-                self._refill(slot, column, self._exists(step + plan.stages, self.steps))
+                self._refill(slot, column, self._exists(step + plan.stages))
             warp.multiply(k)
 
     def _refill(self, slot: Expr, column: int, wanted: Expr) -> None:
@@ -131,9 +131,9 @@ class Pipeline:
         if plan.per_sm:
             kit.assign(self.next, 1, self.first_m0 + tiles * self.stride)
 
-    def _exists(self, step: Expr, steps: Expr) -> Expr:
+    def _exists(self, step: Expr) -> Expr:
         """Of the next step to be loaded."""
-        return kit.below(self.next[1], self.plan.conv.pixels) if self.plan.per_sm else kit.less(step, steps)
+        return kit.below(self.next[1], self.plan.conv.pixels) if self.plan.per_sm else kit.less(step, self.steps)
 
     def _commit(self) -> None:
         if not self.plan.turing:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from tvmtc.compat.core import T
 from tvmtc.kernels.common import kit
 from tvmtc.kernels.common.kit import Expr, Pointer, below, div_mod, dot, keep, unravel, when
 from tvmtc.kernels.common.sizes import strides
+from tvmtc.kernels.mma.copies import window_corner
 from tvmtc.kernels.mma.plan import MmaPlan
 
 
@@ -19,10 +19,7 @@ class PlanarGather:
         self.plane, self.starts = math.prod(conv.image), range(0, plan.bm * plan.bk // 8, plan.threads)
         self.corners: dict[int, tuple[Expr, list[Expr]]] = {}
         for phase in {start % plan.bm for start in self.starts}:
-            pixel = keep("pixel", T.min(m0 + (phase + thread) % plan.bm, conv.pixels - 1))  # the rest is not stored
-            sample, *position = unravel(pixel, (conv.batch, *conv.out_image))
-            axes = zip(position, conv.stride, conv.padding, strict=True)
-            low = [keep("low", p * step - before) for p, step, (before, _) in axes]
+            sample, low = window_corner(conv, m0 + (phase + thread) % plan.bm)
             self.corners[phase] = keep("corner", dot([sample, group * conv.group_in, *low], strides(conv.x_shape))), low
 
     def start(self, k0: Expr, slot: Expr, wanted: Sequence[Expr]) -> None:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from tvmtc.kernels.common import skipping
-from tvmtc.kernels.common.gemm import covering
+from tvmtc.kernels.common.gemm import covering, tile_count
 from tvmtc.kernels.common.instructions import is_turing
 from tvmtc.kernels.common.sizes import cdiv
 from tvmtc.kernels.template import Knobs
@@ -28,7 +28,7 @@ def tilings(conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
     patches = keeps_image(conv) and not (gpu.hopper or is_turing(gpu))
     for shape, sharing in _shapes(conv, gpu):
         bm, bk, blocks = shape["bm"], shape["bk"], max(sharing.values())
-        small = _tiles(conv, bm, shape["bn"]) <= 2 * gpu.sms and (gpu.hopper or bm * shape["bn"] <= 2048)
+        small = tile_count(conv, bm, shape["bn"]) <= 2 * gpu.sms and (gpu.hopper or bm * shape["bn"] <= 2048)
         for stages in _depths(gpu, cdiv(conv.depth, bk * blocks), small, "spread" in sharing):
             knobs = {**shape, "stages": stages, **sharing}
             knobs |= {"overlay": 1} if shape["warps_k"] > 1 and not gpu.hopper else {}
@@ -42,7 +42,7 @@ def walks(conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
     if gpu.hopper or not conv.pointwise or conv.depth > _DEEPEST_WALK:
         return
     for shape, sharing in _shapes(conv, gpu):
-        if _tiles(conv, shape["bm"], shape["bn"]) > 2 * gpu.sms and shape["bk"] == (64 if _fits(conv, 64) else 32):
+        if tile_count(conv, shape["bm"], shape["bn"]) > 2 * gpu.sms and shape["bk"] == (64 if _fits(conv, 64) else 32):
             yield from ({**shape, "stages": stages, **sharing} for stages in ((2,) if is_turing(gpu) else (2, 3)))
 
 
@@ -56,10 +56,6 @@ def can_skip(conv: Conv, bk: int, stages: int) -> bool:
     return steps >= stages and not rest
 
 
-def _tiles(conv: Conv, bm: int, bn: int) -> int:
-    return conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
-
-
 def _fits(conv: Conv, stride: int) -> bool:
     """Whether going through the reduction so much at a time wastes little."""
     return stride <= 32 or 3 * cdiv(conv.depth, stride) * stride <= 4 * conv.depth + 32
@@ -69,7 +65,7 @@ def _sizes(conv: Conv, gpu: Gpu) -> Iterator[tuple[int, int]]:
     """Of tiles. Heights between the usual ones are for filling the last wave."""
 
     def busiest(bm: int, bn: int) -> int:
-        return bm * cdiv(_tiles(conv, bm, bn), gpu.sms)
+        return bm * cdiv(tile_count(conv, bm, bn), gpu.sms)
 
     heights, widths = list(covering(_HEIGHTS, conv.pixels)), list(covering(_WIDTHS, conv.group_out))
     sizes = list(itertools.product(heights, widths))
@@ -77,17 +73,17 @@ def _sizes(conv: Conv, gpu: Gpu) -> Iterator[tuple[int, int]]:
         taller = min(height for height in _HEIGHTS if height > bm)
         if bm < conv.pixels and (bm == 192 or busiest(bm, bn) < 0.95 * busiest(taller, bn)):
             sizes.append((bm, bn))
-    most = max(6 * gpu.sms, 16 * _tiles(conv, heights[-1], widths[-1]))  # past this, larger tiles fill the chip too
+    most = max(6 * gpu.sms, 16 * tile_count(conv, heights[-1], widths[-1]))  # past this, larger tiles fill the chip too
     for bm, bn in sizes:
         tiny = bm * bn < 4096 and bm < heights[-1] and not gpu.hopper  # the estimate misses how these wait for memory
-        if _tiles(conv, bm, bn) <= (6 * gpu.sms if tiny else most):
+        if tile_count(conv, bm, bn) <= (6 * gpu.sms if tiny else most):
             yield bm, bn
 
 
 def _shapes(conv: Conv, gpu: Gpu) -> Iterator[tuple[dict[str, int], Knobs]]:
     """A block's tile, step and warps, and how blocks share the tile."""
     for bm, bn in _sizes(conv, gpu):
-        tiles = _tiles(conv, bm, bn)
+        tiles = tile_count(conv, bm, bn)
         deep = (1, 2, 4, 8) if tiles <= 2 * gpu.sms else (1,)  # a split gains nothing on a full chip
         sharings = {warps_k: list(_sharings(conv, gpu, tiles, warps_k)) for warps_k in deep}
         for (warps_m, warps_n), warps_k in itertools.product(_WARP_GRIDS, sharings):

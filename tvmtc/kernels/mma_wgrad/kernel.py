@@ -119,8 +119,7 @@ def _run(plan: MmaWgradPlan, buffers: dict[str, Any]) -> None:
             b = [word for j in range(plan.frags_n // 2) for word in x.load(reading * plan.slot_bytes, k, j)]
             if k == 0:  # its arithmetic hides the first fragments' latency
                 prefetch(step + ahead, filling)
-            if conv.dtype == "tf32":
-                kit.round_to_tf32(itertools.chain(*a, b), plan.gpu)
+            *a, b = (kit.factors(conv.dtype, plan.gpu, words) for words in (*a, b))
             for i, j in itertools.product(range(plan.frags_m), range(plan.frags_n)):
                 four = [sums[(i * plan.frags_n + j) * 4 + e] for e in range(4)]
                 kit.mma(plan.multiply, four, a[i], b[2 * j : 2 * j + 2])

@@ -27,7 +27,7 @@ class Block:
         self.shared = keep("aligned", (base + 1023) & -1024)  # the swizzle works on address bits
         self.walker, self.rank = div_mod(self.index, plan.cluster)
         alike = plan.rounds == 1 or plan.tiles == plan.rounds * plan.walkers
-        self.tiles = plan.rounds if alike else div(plan.tiles - 1 - self.walker, plan.walkers) + 1
+        self.tiles = plan.rounds if alike else kit.rounds_of(self.walker, plan.tiles, plan.walkers)
         self.first_step = self.rank * plan.steps if split.blocks > 1 else 0
         uneven = ragged(plan.all_steps, split.blocks)
         self.steps = keep("steps", T.min(plan.steps, plan.all_steps - self.first_step)) if uneven else plan.steps

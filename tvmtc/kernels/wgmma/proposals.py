@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tvmtc.kernels.common.gemm import covering, fold_patches
+from tvmtc.kernels.common.gemm import covering, fold_patches, tile_count
 from tvmtc.kernels.common.sizes import cdiv, round_up
 from tvmtc.kernels.common.view import View
 from tvmtc.kernels.template import Knobs
@@ -51,14 +51,10 @@ def fills_lines(conv: Conv, bn: int) -> bool:
     return bn <= 32 or math.gcd(64, bn) >= math.gcd(64, conv.group_out)
 
 
-def _tiles(conv: Conv, bm: int, bn: int) -> int:
-    return conv.groups * cdiv(conv.pixels, bm) * cdiv(conv.group_out, bn)
-
-
 def _filling_width(conv: Conv, gpu: Gpu, bm: int) -> Iterator[int]:
     """The narrowest with which a deep layer's tiles still make one wave."""
     width = round_up(cdiv(conv.group_out, max(1, gpu.sms // cdiv(conv.pixels, bm))), 16)
-    if conv.groups == 1 and conv.depth >= 1024 and 64 < width <= 256 and _tiles(conv, bm, width) <= gpu.sms:
+    if conv.groups == 1 and conv.depth >= 1024 and 64 < width <= 256 and tile_count(conv, bm, width) <= gpu.sms:
         yield width
 
 
@@ -77,7 +73,7 @@ def _shapes(view: View, conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
         widths = sorted({*widths, conv.group_out})
     heights = covering((64, 128, 192, 256), conv.pixels)
     for bm, bn in ((m, n) for m in heights for n in dict.fromkeys([*widths, *_filling_width(conv, gpu, m)])):
-        if bn < min(64, widths[-1]) and conv.groups == 1 and (bn == 8 or _tiles(conv, bm, bn) > 2 * gpu.sms):
+        if bn < min(64, widths[-1]) and conv.groups == 1 and (bn == 8 or tile_count(conv, bm, bn) > 2 * gpu.sms):
             continue  # wider tiles would fill the chip too
         if bn == 160 and 10 * round_up(conv.group_out, bn) > 11 * conv.group_out:
             continue
@@ -90,7 +86,7 @@ def _shapes(view: View, conv: Conv, gpu: Gpu) -> Iterator[Knobs]:
 
 
 def _ways(conv: Conv, gpu: Gpu, shape: Knobs) -> Iterator[Knobs]:
-    tiles = _tiles(conv, shape["bm"], shape["bn"])
+    tiles = tile_count(conv, shape["bm"], shape["bn"])
     weights = [(0, 0), (1, 0)] + [(0, 1)] * (conv.depth >= 512 and 2 * tiles > gpu.sms)
     per_sms, trims = (1, 2) if tiles > gpu.sms else (1,), (0,) if shape["halo"] else (0, 1)
     for per_sm, buffers, (resident, multicast), trim in itertools.product(per_sms, (0, 1, 2), weights, trims):
